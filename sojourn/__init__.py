@@ -1,0 +1,18 @@
+"""Federated learning for vehicles that drive out of range, on Flower."""
+
+from importlib import import_module
+from typing import Any
+
+# Resolved on first use, so that `sojourn --help` and `sojourn.strategies` load no torch.
+_HOMES = {
+    "Config": "sojourn.config",
+    "Task": "sojourn.tasks.task",
+    "simulate": "sojourn.server.local",
+}
+__all__ = ["Config", "Task", "simulate"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sojourn' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

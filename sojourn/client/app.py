@@ -1,0 +1,41 @@
+"""The ClientApp: one vehicle's turn."""
+
+import torch
+from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+
+from sojourn import records
+from sojourn.client import training
+from sojourn.client.multiplex import multiplex_mod
+from sojourn.client.workload import workload_of
+from sojourn.fleet import Assignment, config_of
+from sojourn.seeds import stream
+from sojourn.tasks.state import load_arrays, to_arrays
+
+app = ClientApp(mods=[multiplex_mod])
+
+
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    torch.set_num_threads(1)  # more would make the result depend on the machine
+    workload, vehicle = workload_of(context.run_config), int(context.node_config["partition-id"])
+    random = stream(workload.config.seed, "training", vehicle, _next_turn(context))
+    torch.manual_seed(int(random.integers(2**32)))
+    steps = min(Assignment.of(message).steps, int(workload.full_steps[vehicle]))
+    proximal_mu = config_of(message).get(records.PROXIMAL_MU, 0.0)
+
+    load_arrays(workload.model, next(iter(message.content.array_records.values())))
+    loss = training.train(workload, vehicle, steps, random, proximal_mu)
+
+    metrics = MetricRecord(
+        {records.EXAMPLES: int(workload.examples[vehicle]), records.STEPS: steps, "loss": loss}
+    )
+    content = RecordDict({records.ARRAYS: to_arrays(workload.model), records.METRICS: metrics})
+    return Message(content, reply_to=message)
+
+
+def _next_turn(context: Context) -> int:
+    turns = context.state.config_records.get("turns")
+    turn = 1 + (int(str(turns["count"])) if turns else 0)
+    context.state["turns"] = ConfigRecord({"count": turn})
+    return turn

@@ -1,0 +1,29 @@
+"""The mod that lets one worker stand in for many simulated vehicles."""
+
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
+
+from sojourn import bundle
+from sojourn.flower_internals import ensure_task_identity
+
+
+def multiplex_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    if bundle.KEY not in message.content:
+        return call_next(message, context)
+    ensure_task_identity()
+    parcels, run_config = bundle.unpack(message.content)
+    answers = []
+    for parcel in parcels:
+        node = parcel.node_id
+        vehicle = Context(context.run_id, node, {"partition-id": node}, parcel.state, run_config)
+        content, reason = RecordDict(), ""
+        try:
+            reply = call_next(Message(parcel.content, node, parcel.message_type), vehicle)
+            if reply.has_error():
+                reason = str(reply.error.reason)
+            else:
+                content = reply.content
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+        answers.append(bundle.Parcel(node, parcel.message_type, content, vehicle.state, reason))
+    return Message(bundle.pack(answers, {}), reply_to=message)

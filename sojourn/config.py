@@ -1,0 +1,181 @@
+"""Every setting of a run. `app/pyproject.toml` and the docs' table are generated from here."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+AnyCase = BeforeValidator(_lower)
+
+
+def setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=lambda name: name.replace("_", "-"),
+        populate_by_name=True,
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+    )
+
+
+class TaskSettings(Section):
+    name: str = setting("fashion-mnist-sample", "`fashion-mnist-sample` or `fashion-mnist`")
+    path: str = setting("", "Folder that holds the data set's files")
+    model: Annotated[Literal["lenet", "cnn", "resnet18"] | None, AnyCase] = setting(
+        None, "Auto is the task's own"
+    )
+    partition: Annotated[Literal["dirichlet", "iid"], AnyCase] = setting(
+        "dirichlet", "How the training data is shared out"
+    )
+    dirichlet_alpha: float = setting(0.5, "Lower is more uneven in amount and labels", gt=0)
+    validation: float = setting(
+        0.05, "Share of the training data that the server keeps for its decisions", ge=0, lt=1
+    )
+
+
+class FleetSettings(Section):
+    size: int = setting(100, "Number of data owners", ge=1, le=1_000_000)
+    sample_ms: float = setting(7.0, "Median time to train on one sample with LeNet", gt=0)
+    sample_sigma: float = setting(0.8, "σ of that log-normal time across vehicles", ge=0, le=5)
+
+
+class TrafficSettings(Section):
+    source: str = setting(
+        "grid", "`grid`, `highway`, `parked`, a `.sumocfg`, or `traci://HOST:PORT` to attach"
+    )
+    duration: float | None = setting(
+        None, "Seconds to use from the source's start. Auto is all", gt=0
+    )
+    density: float | None = setting(
+        None, "Vehicles per km and lane. Auto is 20 on `highway`, 7 on `grid`", ge=0.1, le=120
+    )
+    speed_mps: float | None = setting(
+        None, "Auto is 30 on `highway`, and a limit of 13.9 on `grid`", ge=1, le=60
+    )
+    live: bool = setting(False, "Step SUMO over TraCI, with no cache")
+    gui: bool = setting(False, "Watch in sumo-gui; implies `live`")
+
+
+class RoadsideSettings(Section):
+    units: int = setting(1, "Roadside units to place on the busiest spots", ge=1, le=256)
+    positions: str = setting("", "Or where they stand, in the traffic's metres: `x,y; x,y`")
+    radius_m: float = setting(300.0, "Reach of a unit", gt=0)
+
+
+class RadioSettings(Section):
+    channel: Annotated[Literal["umi", "mr-vfl"], AnyCase] = setting(
+        "umi", "3GPP TR 38.901 street canyon, or the paper's Table I"
+    )
+    carrier_ghz: float = setting(5.9, "Carrier frequency", ge=0.5, le=100)
+    bandwidth_mhz: float = setting(50.0, "A unit's band, shared by both directions", gt=0)
+    unit_dbm: float = setting(30.0, "A unit's transmit power", ge=-50, le=100)
+    vehicle_min_mhz: float = setting(10.0, "Narrowest vehicle radio", gt=0)
+    vehicle_max_mhz: float = setting(30.0, "Widest vehicle radio", gt=0)
+    vehicle_min_dbm: float = setting(23.0, "Weakest vehicle radio", ge=-50, le=100)
+    vehicle_max_dbm: float = setting(30.0, "Strongest vehicle radio", ge=-50, le=100)
+    shadowing: bool = setting(True, "Shadowing and blocked line of sight, fixed to the map")
+    fading: bool = setting(True, "Rician or Rayleigh fading, drawn every 100 ms")
+    packet_loss: float = setting(0.01, "Share of packets that are sent again", ge=0, lt=1)
+    passing_activity: float = setting(
+        0.05, "Chance that a passing vehicle transmits in a given second", ge=0, le=1
+    )
+    overhead_s: float = setting(0.2, "Fixed cost of each message", ge=0)
+    handover_s: float = setting(0.05, "Pause of a transfer that changes cell", ge=0)
+
+    @model_validator(mode="after")
+    def _ranges_are_ordered(self) -> Self:
+        for unit in ("mhz", "dbm"):
+            if getattr(self, f"vehicle_min_{unit}") > getattr(self, f"vehicle_max_{unit}"):
+                raise ValueError(f"radio.vehicle-min-{unit} is above radio.vehicle-max-{unit}")
+        return self
+
+
+class RoundSettings(Section):
+    vehicles: int = setting(20, "Updates that close a round, once the cohort is full", ge=1)
+    deadline: float = setting(30.0, "Seconds after which a round closes with what it has", gt=0)
+    growth: Annotated[Literal["sigmoid", "linear", "constant"], AnyCase] = setting(
+        "sigmoid", "How the cohort grows to `round.vehicles`"
+    )
+    first_vehicles: int | None = setting(None, "Where growth starts. Auto is half", ge=1)
+    growth_slope: float | None = setting(None, "The sigmoid's κ1. Auto is 10 / `rounds`", gt=0)
+    growth_midpoint: float | None = setting(None, "Its κ2, a round. Auto is `rounds` / 3", ge=0)
+
+    @model_validator(mode="after")
+    def _cohort_grows(self) -> Self:
+        if (self.first_vehicles or 0) > self.vehicles:
+            raise ValueError("round.first-vehicles is above round.vehicles")
+        return self
+
+
+class TrainSettings(Section):
+    epochs: int = setting(5, "Passes over its data that a vehicle makes if it has time", ge=1)
+    batch_size: int = setting(64, "Largest batch; an epoch is cut into even ones", ge=1)
+    learning_rate: float = setting(0.05, "Of local SGD", gt=0)
+    momentum: float = setting(0.5, "Of local SGD", ge=0, lt=1)
+
+
+class StrategySettings(Section):
+    name: str = setting("avfl", "`avfl` or `fedavg`")
+    amplification: Annotated[Literal["scheduled", "none", "sqrt", "full"], AnyCase] = setting(
+        "scheduled", "AVFL's α for a vehicle that did 1/β of its steps: the scheduler's, 1, √β or β"
+    )
+    max_alpha: float = setting(8.0, "Ceiling of α", ge=1)
+    server_momentum: float = setting(0.0, "AVFL's momentum on the server", ge=0, lt=1)
+
+
+class SchedulerSettings(Section):
+    name: Annotated[Literal["greedy", "random"], AnyCase] = setting("greedy", "Who picks vehicles")
+    margin: float = setting(0.1, "ξ: work is planned for a sojourn divided by 1 + ξ", ge=0)
+    least_steps: int = setting(1, "A vehicle that fits fewer steps is not scheduled", ge=1)
+    fairness_limit: int = setting(
+        3, "Turns that a vehicle may be ahead of the least used one before it queues last", ge=0
+    )
+
+
+class PrivacySettings(Section):
+    enabled: bool = setting(False, "Not built yet")
+
+
+class SecureAggregationSettings(Section):
+    enabled: bool = setting(False, "Not built yet")
+
+
+class Config(Section):
+    seed: int = setting(
+        0, "Seeds the data, the fleet, the channel and generated traffic", ge=0, lt=2**31
+    )
+    rounds: int = setting(30, "Rounds to run", ge=1)
+    workers: int | None = setting(
+        None, "Training processes of `sojourn run`. Auto is one a core", ge=1, le=1024
+    )
+    device: Annotated[str | None, AnyCase] = setting(
+        None, "`cpu`, `cuda` or `cuda:N`. Auto is CUDA when present", pattern=r"^(cpu|cuda(:\d+)?)$"
+    )
+    out: str = setting("", "The run folder; `runs/<time>` if empty")
+    evaluate_every: int = setting(1, "Rounds between tests; 0 is only at the end", ge=0)
+
+    task: TaskSettings = TaskSettings()
+    fleet: FleetSettings = FleetSettings()
+    traffic: TrafficSettings = TrafficSettings()
+    roadside: RoadsideSettings = RoadsideSettings()
+    radio: RadioSettings = RadioSettings()
+    round: RoundSettings = RoundSettings()
+    train: TrainSettings = TrainSettings()
+    strategy: StrategySettings = StrategySettings()
+    scheduler: SchedulerSettings = SchedulerSettings()
+    privacy: PrivacySettings = PrivacySettings()
+    secure_aggregation: SecureAggregationSettings = SecureAggregationSettings()
+
+    @model_validator(mode="after")
+    def _only_what_is_built(self) -> Self:
+        if self.privacy.enabled or self.secure_aggregation.enabled:
+            raise ValueError("privacy and secure aggregation are not built yet")
+        return self

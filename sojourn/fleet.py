@@ -1,0 +1,159 @@
+"""What a strategy may know about time and vehicles, which a Grid does not say."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from enum import StrEnum
+from typing import Any, Self
+
+import numpy as np
+from flwr.app import Message
+from numpy.typing import NDArray
+
+from sojourn.radio.cells import Cells, Floats, Ints
+
+UNLIMITED_STEPS = 2**31 - 1
+
+
+class Clock(ABC):
+    """Seconds since the run began. Only waiting moves virtual time; looking never does."""
+
+    @abstractmethod
+    def now(self) -> float: ...
+
+    @abstractmethod
+    def wait_until(self, time_s: float) -> None:
+        """Wait until then, or return early on a reply, a loss or an arrival."""
+
+
+@dataclass(frozen=True)
+class VehicleStatus:
+    """What beacons say, as a table with a row per vehicle."""
+
+    node_id: NDArray[np.uint64]
+    position_m: Floats  # (vehicles, 2)
+    velocity_mps: Floats  # (vehicles, 2)
+    step_s: Floats
+    examples: Ints  # as declared; 0 where unknown
+    full_steps: Ints  # S, the steps of all its epochs; UNLIMITED_STEPS where unknown
+    steps_left: Ints  # in its privacy budget
+    quality: Floats  # evenness of its labels, 0 to 1
+    bandwidth_hz: Floats  # the most that its radio can use
+    download_bps: Floats  # its own estimates, for the edge of the cell
+    upload_bps: Floats
+
+    @classmethod
+    def alike(cls, node_ids: Iterable[int]) -> Self:
+        """Nodes without beacons: at rest, and taking no time that anyone could plan for."""
+        ids = np.fromiter(node_ids, np.uint64)
+        count = len(ids)
+        unlimited, instant = np.full(count, UNLIMITED_STEPS), np.full(count, math.inf)
+        return cls(
+            node_id=ids,
+            position_m=np.zeros((count, 2)),
+            velocity_mps=np.zeros((count, 2)),
+            step_s=np.zeros(count),
+            examples=np.zeros(count, np.int64),
+            full_steps=unlimited,
+            steps_left=unlimited,
+            quality=np.ones(count),
+            bandwidth_hz=instant,
+            download_bps=instant,
+            upload_bps=instant,
+        )
+
+    def __len__(self) -> int:
+        return len(self.node_id)
+
+    def take(self, rows: NDArray[Any]) -> Self:
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A scheduler's orders to one vehicle. They ride in the message's config."""
+
+    steps: int = UNLIMITED_STEPS
+    full_steps: int = UNLIMITED_STEPS
+    alpha_cap: float = 1.0
+    slot_s: float = 0.0  # the upload starts no earlier, on the fleet's clock
+    bandwidth_hz: float = math.inf
+    train_s: float = math.inf  # real seconds to train for; virtual time is counted in steps
+
+    def to_config(self) -> dict[str, int | float]:
+        return {key: getattr(self, name) for name, key in _CONFIG_KEYS.items()}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        return cls(**{name: config[key] for name, key in _CONFIG_KEYS.items() if key in config})
+
+    @classmethod
+    def of(cls, message: Message) -> Self:
+        return cls.from_config(config_of(message))
+
+
+_CONFIG_KEYS = {f.name: "assigned-" + f.name.replace("_", "-") for f in fields(Assignment)}
+
+
+def config_of(message: Message) -> Mapping[str, Any]:
+    """A message's config, under whichever name the strategy gave that record."""
+    return next(iter(message.content.config_records.values()), {})
+
+
+class Outcome(StrEnum):
+    DELIVERED = "delivered"
+    LEFT_COVERAGE = "left-coverage"
+    DEADLINE = "deadline"
+    LINK_LOST = "link-lost"
+    BELOW_COHORT = "below-cohort"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Ending:
+    message_id: str
+    outcome: Outcome
+    time_s: float
+
+
+class Fleet(Clock):
+    """Nodes that come and go on a clock: vehicles on a road, or a plain Grid seen as one."""
+
+    virtual: bool
+    cells: Cells
+    band_hz: float
+    overhead_s: float
+    ended: str | None = None  # why waiting can bring nothing more
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """How many nodes there are, in reach or not."""
+
+    @abstractmethod
+    def statuses(self) -> VehicleStatus:
+        """The vehicles that can be reached now."""
+
+    @abstractmethod
+    def wait_for_vehicles(self, count: int) -> None:
+        """Wait until this many are in reach, or until the fleet has ended."""
+
+    @abstractmethod
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]: ...
+
+    @abstractmethod
+    def endings(self) -> list[Ending]:
+        """The messages answered or lost since the last call, in order of time."""
+
+    @abstractmethod
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        """Fetch replies. A simulation computes them only now, so ask for many at once."""
+
+    @abstractmethod
+    def recall(self, message_ids: Iterable[str]) -> None:
+        """Give up on these messages."""
+
+    @abstractmethod
+    def hurry(self, message_ids: Iterable[str]) -> None:
+        """Ask for what these nodes have so far, where they can be interrupted."""

@@ -1,0 +1,1 @@
+"""Coverage, the channel and OFDMA, as pure NumPy."""

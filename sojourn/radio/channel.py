@@ -1,0 +1,117 @@
+"""The channel gain of MR-VFL's Eq. 7: path loss, shadowing and fading.
+
+The default follows the urban micro street canyon of 3GPP TR 38.901 (Tables 7.4.1-1, 7.4.2-1).
+A gain depends only on the seed, the place, the trip and the time, so every strategy meets the
+same channel, whichever vehicles it schedules.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from sojourn.radio.cells import Cells, Floats, Ints
+from sojourn.seeds import stream
+
+NOISE_W_PER_HZ = 10 ** ((-174 - 30) / 10)
+UNIT_HEIGHT_M, VEHICLE_HEIGHT_M = 10.0, 1.5
+LEAST_DISTANCE_M = 10.0  # the model is not fitted for less
+CLEAR_SHADOW_DB, BLOCKED_SHADOW_DB = 4.0, 7.82
+SHADOW_SCALE_M, SIGHT_SCALE_M = 13.0, 50.0
+RICE_FACTOR = 10 ** (9 / 10)
+WAVES = 16
+
+
+def watts(power_dbm: Floats | float) -> Floats:
+    return np.asarray(10 ** ((power_dbm - 30) / 10))
+
+
+def umi_path_loss_db(distance_m: Floats, carrier_ghz: float) -> tuple[Floats, Floats]:
+    """With a clear line of sight, and with a blocked one."""
+    rise_m = UNIT_HEIGHT_M - VEHICLE_HEIGHT_M
+    log_range = np.log10(np.hypot(np.maximum(distance_m, LEAST_DISTANCE_M), rise_m))
+    log_carrier = math.log10(carrier_ghz)
+    breakpoint_m = 4 * (UNIT_HEIGHT_M - 1) * (VEHICLE_HEIGHT_M - 1) * carrier_ghz / 0.3
+    # The two slopes cross at the breakpoint, so the larger loss is the one that applies.
+    far = 40 * log_range - 9.5 * math.log10(breakpoint_m**2 + rise_m**2)
+    clear = 32.4 + 20 * log_carrier + np.maximum(21 * log_range, far)
+    return clear, np.maximum(clear, 22.4 + 35.3 * log_range + 21.3 * log_carrier)
+
+
+def paper_path_loss_db(distance_m: Floats) -> Floats:
+    """MR-VFL's Table I: 40 dB at one metre, and an exponent of 4."""
+    return np.asarray(40 + 40 * np.log10(np.maximum(distance_m, 1.0)))
+
+
+def sight_probability(distance_m: Floats) -> Floats:
+    near = 18 / np.maximum(distance_m, 18)
+    return near + np.exp(-distance_m / 36) * (1 - near)
+
+
+def uniforms(seed: int, trips: Ints, tick: int, count: int) -> Floats:
+    """`count` numbers in (0, 1) for each trip: SplitMix64 used as a hash of the arguments."""
+    salt = np.uint64((seed * 0xD1342543DE82EF95 + tick * 0xA0761D6478BD642F) % 2**64)
+    mixed = (trips.astype(np.uint64)[:, None] ^ salt) + np.arange(
+        1, count + 1, dtype=np.uint64
+    ) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return np.asarray((((mixed ^ (mixed >> np.uint64(31))) >> np.uint64(12)) + 0.5) / 2**52)
+
+
+@dataclass(frozen=True)
+class Channel:
+    cells: Cells
+    seed: int
+    model: Literal["umi", "mr-vfl"] = "umi"
+    carrier_ghz: float = 5.9
+    shadowing: bool = True
+    fading: bool = True
+
+    def gains(self, position_m: Floats, trips: Ints, tick: int) -> Floats:
+        """Power gain between each vehicle (a row) and each unit (a column) in one fading block."""
+        distance_m = self.cells.distances_m(position_m)
+        clear_db, loss_db = self._path_loss_db(distance_m)
+        in_sight = np.zeros(distance_m.shape, bool)
+        if self.shadowing:
+            shadow, sight = self._terrain(position_m)
+            in_sight = sight < sight_probability(distance_m)
+            loss_db = np.where(
+                in_sight, clear_db + CLEAR_SHADOW_DB * shadow, loss_db + BLOCKED_SHADOW_DB * shadow
+            )
+        gain = 10 ** (-loss_db / 10)
+        if self.fading:
+            draws = uniforms(self.seed, trips, tick, 2 * gain.shape[1])
+            scatter = np.sqrt(-np.log(draws[:, ::2])) * np.exp(2j * np.pi * draws[:, 1::2])
+            rice = RICE_FACTOR * in_sight
+            gain = gain * np.abs(np.sqrt(rice) + scatter) ** 2 / (rice + 1)
+        return gain
+
+    def planning_gain(self, distance_m: float) -> float:
+        """The median gain with the line of sight blocked."""
+        return float(10 ** (-self._path_loss_db(np.asarray(distance_m))[1] / 10))
+
+    def _path_loss_db(self, distance_m: Floats) -> tuple[Floats, Floats]:
+        if self.model == "umi":
+            return umi_path_loss_db(distance_m, self.carrier_ghz)
+        loss_db = paper_path_loss_db(distance_m)
+        return loss_db, loss_db
+
+    def _terrain(self, position_m: Floats) -> tuple[Floats, Floats]:
+        """Two random fields per unit, as sums of plane waves: one normal, one uniform."""
+        wave_vectors, phases = self._waves
+        angles = (position_m @ wave_vectors + phases).reshape(len(position_m), -1, 2, WAVES)
+        shadow = np.cos(angles[:, :, 0]).sum(axis=-1) * math.sqrt(2 / WAVES)
+        sight = np.angle(np.exp(1j * angles[:, :, 1]).sum(axis=-1)) / (2 * np.pi) + 0.5
+        return shadow, sight
+
+    @cached_property
+    def _waves(self) -> tuple[Floats, Floats]:
+        random = stream(self.seed, "terrain")
+        shape = (len(self.cells.centres_m), 2, WAVES)
+        # Wave vectors of this spread make the correlation fall to 1/e at the scale.
+        spread = math.sqrt(2) / np.array([[SHADOW_SCALE_M], [SIGHT_SCALE_M]])
+        wave_vectors = random.normal(size=(2, *shape)) * spread
+        return wave_vectors.reshape(2, -1), random.uniform(0, 2 * np.pi, shape).reshape(-1)

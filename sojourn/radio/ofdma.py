@@ -1,0 +1,75 @@
+"""Who gets how much of a cell's band, and the rate that follows (MR-VFL, Eq. 5, 8 and 16)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sojourn.radio.cells import Floats, Ints
+from sojourn.radio.channel import NOISE_W_PER_HZ
+
+UPLINK = -1
+
+
+def rate_bps(
+    bandwidth_hz: Floats, received_w: Floats, interference_w_per_hz: Floats | float = 0.0
+) -> Floats:
+    noise_w = (NOISE_W_PER_HZ + interference_w_per_hz) * bandwidth_hz
+    return bandwidth_hz * np.log2(1 + received_w / noise_w)
+
+
+def fair_shares(demand_hz: Floats, band_hz: float) -> Floats:
+    """Max-min fairness: small demands are met, and the others split what is left evenly."""
+    if demand_hz.sum() <= band_hz:
+        return demand_hz
+    rising = np.sort(demand_hz)
+    levels = (band_hz - (np.cumsum(rising) - rising)) / np.arange(len(rising), 0, -1)
+    return np.asarray(np.minimum(demand_hz, levels.max()))
+
+
+@dataclass(frozen=True)
+class Links:
+    """The transfers on the air at one instant, a row each."""
+
+    gain: Floats  # (links, units)
+    cell: Ints
+    demand_hz: Floats
+    power_w: Floats  # of the vehicle
+    broadcast: Ints  # UPLINK, or a number that the listeners to one download share
+
+
+def allocate(links: Links, band_hz: float) -> Floats:
+    """Each link's bandwidth. A broadcast claims the band once, however many listen."""
+    rows = np.arange(len(links.cell))
+    bandwidth_hz = np.empty(len(rows))
+    for cell in set(links.cell.tolist()):
+        here = rows[links.cell == cell]
+        claims: dict[int, int] = {}
+        claim = [
+            claims.setdefault(-1 - row if group == UPLINK else group, len(claims))
+            for row, group in enumerate(links.broadcast[here].tolist())
+        ]
+        claimed_hz = np.zeros(len(claims))
+        np.maximum.at(claimed_hz, claim, links.demand_hz[here])
+        granted_hz = fair_shares(claimed_hz, band_hz)[claim]
+        bandwidth_hz[here] = np.minimum(granted_hz, links.demand_hz[here])
+    return bandwidth_hz
+
+
+def link_rates_bps(links: Links, bandwidth_hz: Floats, band_hz: float, unit_w: float) -> Floats:
+    """Links of one cell are orthogonal. Other cells' links interfere, spread over the band."""
+    up = links.broadcast == UPLINK
+    rows, units = np.arange(len(up)), links.gain.shape[1]
+    sent_w = np.where(up, links.power_w, unit_w * bandwidth_hz / band_hz)
+    interference_w = np.zeros(len(up))
+    if units > 1:
+        foreign_gain = links.gain * (links.cell[:, None] != np.arange(units))
+        at_units = (sent_w * up) @ foreign_gain
+        broadcasts: dict[tuple[int, int], float] = {}
+        for row in rows[~up]:
+            key = (links.cell[row], links.broadcast[row])
+            broadcasts[key] = max(broadcasts.get(key, 0.0), sent_w[row])
+        units_sent_w = np.zeros(units)
+        for (cell, _), power_w in broadcasts.items():
+            units_sent_w[cell] += power_w
+        interference_w = np.where(up, at_units[links.cell], foreign_gain @ units_sent_w)
+    return rate_bps(bandwidth_hz, sent_w * links.gain[rows, links.cell], interference_w / band_hz)

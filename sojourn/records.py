@@ -1,0 +1,10 @@
+"""The names of the records and metrics that strategies and nodes exchange."""
+
+ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
+
+SERVER_ROUND = "server-round"
+PROXIMAL_MU = "proximal-mu"
+
+EXAMPLES = "num-examples"
+STEPS = "num-steps"
+FULL_STEPS = "full-steps"

@@ -1,0 +1,1 @@
+"""The ServerApp: rounds, evaluation and the run folder."""

@@ -1,0 +1,133 @@
+"""A Config from dotted keys, TOML files and `--set`, and back."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from sojourn.config import Config, Section
+from sojourn.errors import InputError
+
+Scalar = bool | int | float | str
+Settings = Config | Mapping[str, Any] | str | PathLike[str] | None
+
+FORMAT = 1
+AUTO = "auto"  # TOML and Flower's run config have no null
+NAMED_TRAFFIC = ("grid", "highway", "parked")
+TRACI_SCHEME = "traci://"
+
+
+def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for field in section.model_fields.values():
+        if isinstance(field.default, Section):
+            yield from _fields(type(field.default), f"{field.alias}.")
+        else:
+            yield f"{prefix}{field.alias}", field
+
+
+FIELDS = dict(_fields(Config))
+
+
+def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Validate a Config, a mapping of dotted or nested keys, or a TOML file."""
+    if isinstance(settings, Config):
+        values = flatten(settings.model_dump(by_alias=True, exclude_unset=True))
+    elif isinstance(settings, str | PathLike):
+        values = read_file(Path(settings))
+    else:
+        values = flatten(settings or {})
+    values |= flatten(overrides or {})
+    for key in values:
+        if key not in FIELDS:
+            raise InputError(f"There is no setting {key!r}. Did you mean {_nearest_key(key)!r}?")
+    given = {key: value for key, value in values.items() if value not in (AUTO, None)}
+    try:
+        return Config.model_validate(nest(_anchor_paths(given, Path.cwd())))
+    except ValidationError as error:
+        raise InputError(_explain(error)) from None
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        values = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
+    if (found := values.pop("format", FORMAT)) != FORMAT:
+        raise InputError(f"{path} has format {found}; this version of Sojourn reads {FORMAT}.")
+    return _anchor_paths(values, path.absolute().parent)
+
+
+def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
+    """`--set` arguments. Values stay text: the key's type decides how they are read."""
+    values = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, but got {pair!r}.")
+        values[key] = value.strip().strip("\"'")
+    return values
+
+
+def dump(config: Config) -> dict[str, Scalar]:
+    values = flatten(config.model_dump(by_alias=True))
+    return {key: AUTO if value is None else value for key, value in values.items()}
+
+
+def defaults() -> dict[str, Scalar]:
+    return dump(Config())
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps({"format": FORMAT} | nest(dump(config)))
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        key = prefix + name.strip().lower().replace("_", "-")
+        flat |= flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
+    return flat
+
+
+def nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    return nested
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make paths absolute, so that workers and a saved configuration mean the same files."""
+    anchored = dict(values)
+    for key in ("out", "task.path", "traffic.source"):
+        text = values.get(key)
+        if not isinstance(text, str | PathLike) or text in ("", AUTO):
+            continue
+        text = str(text)
+        if key == "traffic.source" and text.lower() in NAMED_TRAFFIC:
+            anchored[key] = text.lower()
+        elif not text.startswith(TRACI_SCHEME):
+            anchored[key] = str((folder / Path(text).expanduser()).resolve())
+    return anchored
+
+
+def _nearest_key(key: str) -> str:
+    same_name = [known for known in FIELDS if known.split(".")[-1] == key.split(".")[-1]]
+    return difflib.get_close_matches(key, same_name or FIELDS, n=1, cutoff=0)[0]
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    if first["type"] == "value_error":
+        return f"{first['ctx']['error']}."
+    key = ".".join(str(part) for part in first["loc"])
+    return f"{key} cannot be {first['input']!r}: {first['msg'].replace('Input', 'it', 1)}."

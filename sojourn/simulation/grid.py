@@ -1,0 +1,206 @@
+"""The road as a Flower Grid."""
+
+import contextlib
+import itertools
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from sojourn import settings
+from sojourn.fleet import Assignment, Ending, Fleet, Outcome, VehicleStatus
+from sojourn.flower_internals import LocalGrid, set_message_id
+from sojourn.radio.cells import Cells
+from sojourn.simulation import placement
+from sojourn.simulation.hardware import Hardware
+from sojourn.simulation.owners import Owners, Work, bits
+from sojourn.simulation.road import Road
+from sojourn.simulation.timeline import Job, Timeline
+from sojourn.simulation.traffic.frames import Frame, Traffic
+from sojourn.simulation.traffic.sources import CAR_PARK_M, open_traffic
+
+PATIENCE_S = 3600.0  # for enough vehicles, where the traffic never ends
+
+
+class MobileGrid(LocalGrid, Fleet):
+    """A Grid whose nodes are vehicles on a virtual clock.
+
+    `get_node_ids` lists those in coverage. A message takes its download, compute and upload
+    time, and a vehicle that drives off never answers. `grid` does the real work.
+    """
+
+    virtual = True
+
+    def __init__(
+        self,
+        grid: Grid,
+        config: settings.Settings = None,
+        *,
+        owners: Owners,
+        traffic: Traffic | None = None,
+    ) -> None:
+        super().__init__(grid)
+        config = settings.load(config)
+        self._owners = owners
+        self._index = {node: index for index, node in enumerate(self._owners.node_ids.tolist())}
+        with contextlib.ExitStack() as resources:
+            traffic = traffic or open_traffic(config, resources)
+            frames: Iterator[Frame] = traffic.frames
+            if config.traffic.source == "parked":
+                self.cells, edge_m = Cells.everywhere(), CAR_PARK_M * math.sqrt(2)
+            else:
+                self.cells, frames = placement.place(traffic, config.roadside)
+                edge_m = self.cells.radius_m
+            self._road = Road(frames, traffic.step_s, self.cells, self.size)
+            self.close = weakref.finalize(self, resources.pop_all().close)
+        self._patience_s = PATIENCE_S if traffic.endless else math.inf
+        self._timeline = Timeline(self._road, config.radio, config.seed)
+        edge_gain = self._timeline.channel.planning_gain(edge_m)
+        self._hardware = Hardware.draw(config, self.size, edge_gain)
+        self.band_hz, self.overhead_s = self._timeline.band_hz, config.radio.overhead_s
+        self._serial = itertools.count()
+        self._work: dict[str, Work] = {}  # of the messages under way
+        self._answered: dict[str, None] = {}  # and not yet pulled
+        self._endings: list[Ending] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def now(self) -> float:
+        return self._timeline.now_s
+
+    def wait_until(self, time_s: float) -> None:
+        if time_s == math.inf and not self._timeline.jobs:
+            time_s = self.now() + self._patience_s
+        for job in self._timeline.advance(time_s):
+            del self._work[job.id]
+            if job.outcome is Outcome.DELIVERED:
+                self._answered[job.id] = None
+            else:
+                self._owners.abandon(job.id, job.downloaded_s is not None)
+            self._endings.append(Ending(job.id, job.outcome or Outcome.FAILED, job.end_s))
+        if self._road.ended:
+            self.ended = "traffic-ended"
+
+    def wait_for_vehicles(self, count: int) -> None:
+        give_up_s = self.now() + self._patience_s
+        while not self.ended and len(self._road.beacons(self.now())[0]) < count:
+            if self.now() >= give_up_s or count > self.size:
+                self.ended = "too-few-vehicles"
+            else:
+                self.wait_until(give_up_s)
+
+    @property
+    def size(self) -> int:
+        return len(self._index)
+
+    def get_node_ids(self) -> list[int]:
+        return list(self._owners.node_ids[self._road.beacons(self.now())[0]].tolist())
+
+    def statuses(self) -> VehicleStatus:
+        rows, _, position_m, velocity_mps = self._road.beacons(self.now())
+        owners, hardware = self._owners, self._hardware
+        return VehicleStatus(
+            node_id=owners.node_ids[rows],
+            position_m=position_m,
+            velocity_mps=velocity_mps,
+            step_s=owners.step_samples[rows] * hardware.sample_s[rows],
+            examples=owners.examples[rows],
+            full_steps=owners.full_steps[rows],
+            steps_left=owners.steps_left[rows],
+            quality=owners.quality[rows],
+            bandwidth_hz=hardware.bandwidth_hz[rows],
+            download_bps=hardware.download_bps[rows],
+            upload_bps=hardware.upload_bps[rows],
+        )
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        present, trips, *_ = self._road.beacons(self.now())
+        ids, reached = [], []
+        for message in messages:
+            ids.append(f"{next(self._serial)}")
+            set_message_id(message, ids[-1])
+            owner = self._index.get(message.metadata.dst_node_id, -1)
+            row = np.searchsorted(present, owner)
+            if row < len(present) and present[row] == owner:
+                reached.append((message, owner, int(trips[row])))
+            else:
+                self._endings.append(Ending(ids[-1], Outcome.LEFT_COVERAGE, self.now()))
+        works = self._owners.begin([r[1] for r in reached], [r[0] for r in reached])
+        broadcasts: dict[tuple[int, ...], int] = {}
+        for (message, owner, trip), work in zip(reached, works, strict=True):
+            # Messages that leave together with the very same arrays are one broadcast.
+            arrays = tuple(map(id, message.content.array_records.values()))
+            message_id, assignment = message.metadata.message_id, Assignment.of(message)
+            self._work[message_id] = work
+            self._timeline.start(
+                Job(
+                    id=message_id,
+                    trip=trip,
+                    download_bits=bits(message.content),
+                    compute_s=work.samples * float(self._hardware.sample_s[owner]),
+                    upload_bits=work.reply_bits,
+                    radio_hz=float(self._hardware.bandwidth_hz[owner]),
+                    power_w=float(self._hardware.power_w[owner]),
+                    broadcast=broadcasts.setdefault(arrays, int(message_id)),
+                    slot_s=assignment.slot_s,
+                    assigned_hz=assignment.bandwidth_hz,
+                )
+            )
+        return ids
+
+    def endings(self) -> list[Ending]:
+        endings, self._endings = self._endings, []
+        return endings
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        ready = [message_id for message_id in message_ids if message_id in self._answered]
+        for message_id in ready:
+            del self._answered[message_id]
+        return self._owners.replies(ready) if ready else []
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        """Returns at the timeout, or once every vehicle has answered or gone."""
+        ids = self.push_messages(messages)
+        deadline_s = math.inf if timeout is None else self.now() + timeout
+        while self.now() < deadline_s and any(i in self._work for i in ids):
+            self.wait_until(deadline_s)
+        replies = self.pull_messages(ids)
+        self.recall(ids)
+        return replies
+
+    def recall(self, message_ids: Iterable[str]) -> None:
+        recalled = dict.fromkeys(message_ids)
+        self._endings = [ending for ending in self._endings if ending.message_id not in recalled]
+        for message_id in recalled:
+            if self._work.pop(message_id, None):
+                job = self._timeline.jobs.pop(message_id)
+                self._owners.abandon(message_id, job.downloaded_s is not None)
+            elif message_id in self._answered:
+                del self._answered[message_id]
+                self._owners.abandon(message_id, began_training=True)
+
+    def hurry(self, message_ids: Iterable[str]) -> None:
+        for message_id in message_ids:
+            job, work = self._timeline.jobs[message_id], self._work[message_id]
+            if not work.steps or not job.compute_s:
+                continue
+            step_s = job.compute_s / work.steps
+            heard_s = self.now() + self.overhead_s
+            steps = max(1, math.ceil((heard_s - (job.downloaded_s or heard_s)) / step_s))
+            if steps < work.steps:
+                self._work[message_id] = Work(work.samples, work.reply_bits, steps)
+                self._owners.shorten(message_id, steps)
+                self._timeline.shorten(job, steps * step_s)

@@ -1,0 +1,91 @@
+"""Traffic under coverage: which data owner rides in which trip, and who is in reach."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import numpy as np
+
+from sojourn.radio.cells import Cells, Floats, Ints
+from sojourn.simulation.traffic.frames import Frame
+
+_UNSEEN, _PASSING = -2, -1  # a trip not yet in coverage; one that found no free owner
+_EMPTY = Frame(np.empty(0, np.int64), np.empty((0, 2)), np.empty((0, 2)))
+
+
+class Road:
+    """A trip takes the longest-idle owner when it first enters coverage, and keeps it."""
+
+    def __init__(self, frames: Iterator[Frame], step_s: float, cells: Cells, owners: int) -> None:
+        self.step_s, self.cells = step_s, cells
+        self.index = -1
+        self.ended = False
+        self._frames = frames
+        self._frame = _EMPTY
+        self._next: Frame | None = next(frames, None)
+        self._owner = np.empty(0, np.int64)  # of each row of the frame
+        self._covered = np.empty(0, bool)
+        self._present = np.empty(0, np.int64)  # rows with an owner in coverage, by owner
+        self._idle: OrderedDict[int, int | None] = OrderedDict.fromkeys(range(owners))
+        self._former_owner: dict[int, int] = {}  # of trips that vanished and may return
+        self.advance()
+
+    @property
+    def next_frame_s(self) -> float:
+        return (self.index + 1) * self.step_s
+
+    @property
+    def passing_trips(self) -> Ints:
+        return np.asarray(self._frame.trips[self._covered & (self._owner == _PASSING)])
+
+    def advance(self) -> bool:
+        """Move to the next frame, and say whether any owner came into coverage."""
+        self.index += 1
+        self.ended = self._next is None
+        frame, self._next = self._next or _EMPTY, next(self._frames, None)
+        if frame is self._frame:
+            return False
+        vanished = (frame.rows(self._frame.trips) < 0) & (self._owner >= 0)
+        for row in np.flatnonzero(vanished).tolist():
+            owner, trip = int(self._owner[row]), int(self._frame.trips[row])
+            self._idle[owner], self._former_owner[trip] = trip, owner
+        before = self._frame.rows(frame.trips)
+        was_covered = np.append(self._covered, False)[before]
+        self._owner = np.append(self._owner, _UNSEEN)[before]
+        self._frame, self._covered = frame, self.cells.covers(frame.position_m)
+        entering = np.flatnonzero(self._covered & (self._owner == _UNSEEN)).tolist()
+        for row in sorted(entering, key=lambda row: frame.trips[row] not in self._former_owner):
+            self._owner[row] = self._take_owner(int(frame.trips[row]))
+        present = np.flatnonzero(self._covered & (self._owner >= 0))
+        self._present = present[np.argsort(self._owner[present])]
+        return bool((~was_covered[present]).any())
+
+    def beacons(self, time_s: float) -> tuple[Ints, Ints, Floats, Floats]:
+        """Owner, trip, position and velocity of those in reach, reckoned from the last frame."""
+        rows, frame = self._present, self._frame
+        age_s = time_s - self.index * self.step_s
+        position_m = frame.position_m[rows] + age_s * frame.velocity_mps[rows]
+        inside = self.cells.covers(position_m)
+        rows = rows[inside]
+        return self._owner[rows], frame.trips[rows], position_m[inside], frame.velocity_mps[rows]
+
+    def in_coverage(self, trips: Ints) -> list[bool]:
+        """As of the current frame."""
+        return list(np.append(self._covered, False)[self._frame.rows(trips)])
+
+    def true_position_m(self, trips: Ints, time_s: float) -> Floats:
+        """Between this frame and the next. That is the future: only physics may look."""
+        here_m = self._frame.position_m[self._frame.rows(trips)]
+        if self._next is None or self._next is self._frame or not len(self._next.trips):
+            return here_m
+        rows = self._next.rows(trips)
+        there_m = np.where(rows[:, None] < 0, here_m, self._next.position_m[rows])
+        share = min(max(time_s / self.step_s - self.index, 0.0), 1.0)
+        return here_m + share * (there_m - here_m)
+
+    def _take_owner(self, trip: int) -> int:
+        if not self._idle:
+            return _PASSING
+        owner = self._former_owner.get(trip, next(iter(self._idle)))
+        if (last_trip := self._idle.pop(owner)) is not None:
+            del self._former_owner[last_trip]
+        return owner

@@ -1,0 +1,59 @@
+"""Frames on disk, in chunks, under a hash of what made them. Runs may share it at once."""
+
+import contextlib
+import itertools
+import os
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from platformdirs import user_cache_path
+
+from sojourn.simulation.traffic.frames import Frame, Frames
+
+FORMAT = 1
+CHUNK_FRAMES = 60  # a shorter chunk is the last
+
+
+def cached(fingerprint: str, compute: Callable[[], Frames]) -> Frames:
+    folder = user_cache_path("sojourn") / f"traffic-{FORMAT}" / fingerprint
+    stored = 0
+    while (chunk := _read(folder / f"{stored}.npz")) is not None:
+        yield from chunk
+        if len(chunk) < CHUNK_FRAMES:
+            return
+        stored += 1
+    # SUMO starts again from the beginning: resumed from a saved state, it drives differently.
+    with contextlib.closing(compute()) as frames:
+        fresh = itertools.islice(frames, stored * CHUNK_FRAMES, None)
+        for index in itertools.count(stored):
+            chunk = list(itertools.islice(fresh, CHUNK_FRAMES))
+            with contextlib.suppress(OSError):  # without a cache the run is only slower
+                _write(folder / f"{index}.npz", chunk)
+            yield from chunk
+            if len(chunk) < CHUNK_FRAMES:
+                return
+
+
+def _read(path: Path) -> list[Frame] | None:
+    try:
+        with np.load(path) as stored:
+            edges, trips, motion = stored["edges"], stored["trips"], stored["motion"]
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return None
+    spans = itertools.starmap(slice, itertools.pairwise(edges))
+    return [Frame(trips[span], motion[span, :2], motion[span, 2:]) for span in spans]
+
+
+def _write(path: Path, chunk: list[Frame]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    motions = [np.hstack([frame.position_m, frame.velocity_mps]) for frame in chunk]
+    partial = path.with_suffix(f".{os.getpid()}.partial.npz")
+    np.savez(
+        partial,
+        edges=np.cumsum([0, *(len(frame.trips) for frame in chunk)]),
+        trips=np.concatenate([np.empty(0, np.int64), *(frame.trips for frame in chunk)]),
+        motion=np.vstack([np.empty((0, 4)), *motions]),
+    )
+    partial.replace(path)

@@ -1,0 +1,50 @@
+"""The one form that all traffic takes."""
+
+import hashlib
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from sojourn.radio.cells import Floats, Ints
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The vehicles on the road at one instant, in rising order of trip number."""
+
+    trips: Ints
+    position_m: Floats  # (trips, 2)
+    velocity_mps: Floats  # (trips, 2)
+
+    @classmethod
+    def from_sumo(cls, trips: Ints, x_y_angle_speed: Floats) -> Self:
+        order = np.argsort(trips)
+        rows = x_y_angle_speed[order]
+        bearing = np.radians(rows[:, 2])  # clockwise from north
+        heading = np.column_stack([np.sin(bearing), np.cos(bearing)])
+        return cls(trips[order], rows[:, :2], heading * rows[:, 3:])
+
+    def rows(self, trips: Ints) -> Ints:
+        """Where these trips stand in the frame, or -1."""
+        if not len(self.trips):
+            return np.full(len(trips), -1)
+        rows = np.minimum(np.searchsorted(self.trips, trips), len(self.trips) - 1)
+        return np.where(self.trips[rows] == trips, rows, -1)
+
+
+Frames = Generator[Frame, None, None]
+
+
+@dataclass(frozen=True)
+class Traffic:
+    frames: Frames  # closing it ends whatever computes them
+    step_s: float
+    endless: bool = False
+
+
+def trip_numbers(names: Iterable[str]) -> Ints:
+    """Numbers that depend on the name alone, and not on who else drives or when."""
+    digests = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
+    return np.frombuffer(digests, "<i8")

@@ -1,0 +1,57 @@
+"""Amplification-based vehicular federated learning (MR-VFL, Algorithm 1).
+
+A vehicle trains for the steps that fit, and its update is scaled towards what all its steps
+would have given: w += Σ n·α·Δ / Σ n over the arrivals.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from sojourn.strategies.scheduled import Scheduled
+from sojourn.strategies.updates import Update, WeightedSum
+from sojourn.weighting import Amplification, amplification_factor
+from sojourn.weights import Vector
+
+
+class AVFL(Scheduled):
+    """Reads each reply's `num-steps` metric. Without one, it equals FedAvg.
+
+    amplification: α for a node that did 1/β of its steps: `none` (1), `sqrt` (√β), `full` (β),
+        or `scheduled` (the scheduler's cap).
+    max_alpha: the ceiling of α.
+    server_momentum: the share of the last change that the next one keeps.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        amplification: Amplification = "sqrt",
+        max_alpha: float = math.inf,
+        server_momentum: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if amplification not in get_args(Amplification):
+            raise ValueError(f"amplification must be one of {get_args(Amplification)}")
+        if not (max_alpha >= 1 and 0 <= server_momentum < 1):
+            raise ValueError("max_alpha must be at least 1, and server_momentum in [0, 1)")
+        self.amplification, self.max_alpha = amplification, max_alpha
+        self.server_momentum = server_momentum
+        self._velocity: Vector | float = 0.0
+
+    def change(self, updates: Iterator[Update]) -> Vector:
+        total = WeightedSum(self.layout.parameter_count)
+        for update in updates:
+            update.attempt.alpha = self._alpha(update)
+            total.add(update.delta, update.examples, gain=update.attempt.alpha)
+        self._velocity = velocity = self.server_momentum * self._velocity + total.mean()
+        return velocity
+
+    def _alpha(self, update: Update) -> float:
+        if update.steps is None or update.full_steps is None:
+            return 1.0
+        cap = update.attempt.assignment.alpha_cap
+        return amplification_factor(
+            self.amplification, update.steps, update.full_steps, cap, self.max_alpha
+        )

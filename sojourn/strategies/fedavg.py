@@ -1,0 +1,17 @@
+"""FedAvg (McMahan et al., 2017) with a barrier: full local work or nothing."""
+
+from collections.abc import Iterator
+
+from sojourn.strategies.scheduled import Scheduled
+from sojourn.strategies.updates import Update, WeightedSum
+from sojourn.weights import Vector
+
+
+class FedAvg(Scheduled):
+    keeps_partial_work = False
+
+    def change(self, updates: Iterator[Update]) -> Vector:
+        total = WeightedSum(self.layout.parameter_count)
+        for update in updates:
+            total.add(update.delta, update.examples)
+        return total.mean()

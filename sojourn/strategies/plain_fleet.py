@@ -1,0 +1,93 @@
+"""An ordinary Grid seen as a Fleet: nodes that are all alike, on the wall clock."""
+
+import math
+import time
+from collections.abc import Iterable
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from sojourn.fleet import Ending, Fleet, Outcome, VehicleStatus
+from sojourn.radio.cells import Cells
+
+POLL_S = 0.05
+
+
+class PlainFleet(Fleet):
+    virtual = False
+    cells = Cells.everywhere()
+    band_hz = math.inf
+    overhead_s = 0.0
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self._began_s = time.monotonic()
+        # A node cannot be interrupted, so it stays busy until it answers even if recalled.
+        self._busy: dict[str, int] = {}
+        self._recalled: set[str] = set()
+        self._replies: dict[str, Message] = {}
+        self._endings: list[Ending] = []
+
+    def now(self) -> float:
+        return time.monotonic() - self._began_s
+
+    def wait_until(self, time_s: float) -> None:
+        if not self._poll():
+            time.sleep(max(0.0, min(POLL_S, time_s - self.now())))
+            self._poll()
+
+    def wait_for_vehicles(self, count: int) -> None:
+        self._poll()
+        while self.size < count:
+            time.sleep(POLL_S)
+
+    @property
+    def size(self) -> int:
+        return len(list(self._grid.get_node_ids()))
+
+    def statuses(self) -> VehicleStatus:
+        return VehicleStatus.alike(sorted({*self._grid.get_node_ids()} - {*self._busy.values()}))
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        messages = list(messages)
+        nodes = [message.metadata.dst_node_id for message in messages]
+        ids = list(self._grid.push_messages(messages))
+        if len(ids) != len(nodes) or None in ids:
+            # Flower leaves out a message that it refused, as to a node that has just gone.
+            taken = set(ids)
+            ids = [message.metadata.message_id for message in messages]
+            for index, message_id in enumerate(ids):
+                if message_id not in taken:
+                    ids[index] = f"refused {nodes[index]} {self.now()}"
+                    self._endings.append(Ending(ids[index], Outcome.LINK_LOST, self.now()))
+        refused = {ending.message_id for ending in self._endings}
+        self._busy |= {i: node for i, node in zip(ids, nodes, strict=True) if i not in refused}
+        return ids
+
+    def endings(self) -> list[Ending]:
+        endings, self._endings = self._endings, []
+        return endings
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        return [self._replies.pop(message_id) for message_id in message_ids]
+
+    def recall(self, message_ids: Iterable[str]) -> None:
+        for message_id in message_ids:
+            self._replies.pop(message_id, None)
+            if message_id in self._busy:
+                self._recalled.add(message_id)
+
+    def hurry(self, message_ids: Iterable[str]) -> None:
+        """Flower gives a node one message at a time, so there is only waiting."""
+
+    def _poll(self) -> bool:
+        replies = list(self._grid.pull_messages(list(self._busy))) if self._busy else []
+        for reply in replies:
+            message_id = reply.metadata.reply_to_message_id
+            self._busy.pop(message_id, None)
+            if message_id in self._recalled:
+                self._recalled.remove(message_id)
+            else:
+                self._replies[message_id] = reply
+                self._endings.append(Ending(message_id, Outcome.DELIVERED, self.now()))
+        return bool(replies)

@@ -1,0 +1,1 @@
+"""What vehicles learn: models, data and its partitions."""

@@ -1,0 +1,17 @@
+"""What a vehicle's labels say about its data."""
+
+import numpy as np
+
+from sojourn.radio.cells import Floats, Ints
+from sojourn.tasks.examples import Examples
+
+
+def label_counts(data: Examples, classes: int) -> Ints:
+    return np.bincount(data.all_targets().numpy(), minlength=classes)
+
+
+def evenness(counts: Floats) -> Floats:
+    """Each row's entropy as a share of the largest: 0 for one label, 1 for all alike."""
+    shares = np.maximum(counts, 1e-12)
+    shares = shares / shares.sum(axis=-1, keepdims=True)
+    return np.asarray(-(shares * np.log(shares)).sum(axis=-1) / np.log(max(counts.shape[-1], 2)))

@@ -1,0 +1,31 @@
+"""Sharing a data set out among the vehicles."""
+
+import numpy as np
+
+from sojourn.radio.cells import Ints
+
+LEAST_EXAMPLES = 10
+
+
+def iid(examples: int, vehicles: int, random: np.random.Generator) -> list[Ints]:
+    return np.array_split(random.permutation(examples), vehicles)
+
+
+def dirichlet(labels: Ints, vehicles: int, alpha: float, random: np.random.Generator) -> list[Ints]:
+    """Each label is shared out in Dirichlet proportions, so amounts differ as well as labels."""
+    owner = np.empty(len(labels), np.int64)
+    for label in np.unique(labels):
+        rows = random.permutation(np.flatnonzero(labels == label))
+        counts = random.multinomial(len(rows), random.dirichlet(np.full(vehicles, alpha)))
+        owner[rows] = np.repeat(np.arange(vehicles), counts)
+
+    # A vehicle left with next to nothing is topped up from those with more than the least.
+    least = min(LEAST_EXAMPLES, len(labels) // vehicles)
+    sizes = np.bincount(owner, minlength=vehicles)
+    by_owner = np.lexsort((random.random(len(owner)), owner))
+    rank = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    takers = np.repeat(np.arange(vehicles), np.maximum(least - sizes, 0))
+    owner[random.choice(by_owner[rank >= least], len(takers), replace=False)] = takers
+
+    ends = np.cumsum(np.bincount(owner, minlength=vehicles))
+    return np.split(np.argsort(owner, kind="stable"), ends[:-1])
