@@ -97,9 +97,14 @@ def _header(dtype: str, shape: tuple[int, ...]) -> bytes:
     return file.getvalue()
 
 
+_name = lru_cache(maxsize=None)(str)
+
+
 def pack(values: NDArray[Any]) -> Array:
-    data = _header(values.dtype.name, values.shape) + values.tobytes()
-    return Array(values.dtype.name, values.shape, "numpy.ndarray", data)
+    dtype = _name(values.dtype)
+    return Array(
+        dtype, values.shape, "numpy.ndarray", _header(dtype, values.shape) + values.tobytes()
+    )
 
 
 def view(array: Array) -> NDArray[Any]:

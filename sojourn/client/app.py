@@ -1,11 +1,10 @@
 """The ClientApp: one vehicle's turn."""
 
-import torch
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from sojourn import records
-from sojourn.client import training
+from sojourn.client import process, training
 from sojourn.client.multiplex import multiplex_mod
 from sojourn.client.workload import workload_of
 from sojourn.fleet import Assignment, config_of
@@ -17,10 +16,9 @@ app = ClientApp(mods=[multiplex_mod])
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    torch.set_num_threads(1)  # more would make the result depend on the machine
     workload, vehicle = workload_of(context.run_config), int(context.node_config["partition-id"])
     random = stream(workload.config.seed, "training", vehicle, _next_turn(context))
-    torch.manual_seed(int(random.integers(2**32)))
+    process.prepare(workload.device, int(random.integers(2**32)))
     steps = min(Assignment.of(message).steps, int(workload.full_steps[vehicle]))
     proximal_mu = config_of(message).get(records.PROXIMAL_MU, 0.0)
 
