@@ -1,7 +1,12 @@
 """Federated learning for vehicles that drive out of range, on Flower."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sojourn.config import Config
+    from sojourn.server.local import simulate
+    from sojourn.tasks.task import Task
 
 # Resolved on first use, so that `sojourn --help` and `sojourn.strategies` load no torch.
 _HOMES = {

@@ -29,10 +29,14 @@ def run(
     pairs: Pairs = None,
     out: Annotated[Path | None, typer.Option(help="The run folder.")] = None,
 ) -> None:
-    """Simulate a fleet on this machine's cores."""
-    with _plain_errors():
-        from sojourn import settings
+    """Simulate a fleet on this machine's cores.
 
+    Settings come from a TOML file, or from an app's folder: by default this one, if it is one.
+    """
+    with _plain_errors():
+        from sojourn import scaffold, settings
+
+        file = file or (Path() if scaffold.is_app(Path()) else None)
         config = settings.load(
             file, settings.parse_pairs(pairs or []) | ({"out": str(out)} if out else {})
         )
@@ -42,6 +46,18 @@ def run(
         with _progress(config.rounds) as on_round:
             summary = simulate(config, on_round)
     typer.echo(summary.describe())
+
+
+@app.command()
+def new(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write a Flower app with an example task to start from."""
+    with _plain_errors():
+        from sojourn import scaffold
+
+        scaffold.new_app(folder)
+    typer.echo(
+        f"Edit {folder / 'task.py'}, then: sojourn run {folder}, or: flwr run {folder} --stream"
+    )
 
 
 @contextlib.contextmanager

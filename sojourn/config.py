@@ -26,11 +26,28 @@ class Section(BaseModel):
     )
 
 
+class EarlyStoppingSettings(Section):
+    patience: int = setting(
+        0, "Stop after this many rounds with no better validation loss; 0 is never", ge=0
+    )
+    min_improvement: float = setting(0.0, "φ: a smaller fall in that loss does not count", ge=0)
+
+
 class TaskSettings(Section):
-    name: str = setting("fashion-mnist-sample", "`fashion-mnist-sample` or `fashion-mnist`")
+    name: str = setting(
+        "fashion-mnist-sample",
+        "`fashion-mnist-sample`, `fashion-mnist`, `emnist`, `cifar10`, a `.npz` file, a folder of "
+        "images, or `module:attribute`",
+    )
     path: str = setting("", "Folder that holds the data set's files")
-    model: Annotated[Literal["lenet", "cnn", "resnet18"] | None, AnyCase] = setting(
-        None, "Auto is the task's own"
+    split: Annotated[
+        Literal["balanced", "byclass", "bymerge", "letters", "digits", "mnist"], AnyCase
+    ] = setting("balanced", "Which of EMNIST's splits")
+    image_size: int = setting(
+        32, "Pixels a side that a folder's images are scaled to", ge=1, le=512
+    )
+    model: Annotated[Literal["lenet", "cnn", "resnet18", "mlp"] | None, AnyCase] = setting(
+        None, "`lenet`, `cnn`, `resnet18` or `mlp`. Auto is the task's own"
     )
     partition: Annotated[Literal["dirichlet", "iid"], AnyCase] = setting(
         "dirichlet", "How the training data is shared out"
@@ -42,7 +59,9 @@ class TaskSettings(Section):
 
 
 class FleetSettings(Section):
-    size: int = setting(100, "Number of data owners", ge=1, le=1_000_000)
+    size: int = setting(
+        100, "Number of data owners. Auto is 100, or what a user's task brings", ge=1, le=1_000_000
+    )
     sample_ms: float = setting(7.0, "Median time to train on one sample with LeNet", gt=0)
     sample_sigma: float = setting(0.8, "σ of that log-normal time across vehicles", ge=0, le=5)
 
@@ -123,7 +142,12 @@ class TrainSettings(Section):
 
 
 class StrategySettings(Section):
-    name: str = setting("avfl", "`avfl` or `fedavg`")
+    name: str = setting(
+        "avfl",
+        "`avfl`, `fedavg`, `dhm`, `ruan`, `fednova`, `fedbuff`, `fedasync`, `fadas`, `port`, "
+        "or `module:Class`",
+    )
+    options: str = setting("", "Further arguments of its constructor, as `eta=0.01, tau=1e-3`")
     amplification: Annotated[Literal["scheduled", "none", "sqrt", "full"], AnyCase] = setting(
         "scheduled", "AVFL's α for a vehicle that did 1/β of its steps: the scheduler's, 1, √β or β"
     )
@@ -162,6 +186,7 @@ class Config(Section):
     out: str = setting("", "The run folder; `runs/<time>` if empty")
     evaluate_every: int = setting(1, "Rounds between tests; 0 is only at the end", ge=0)
 
+    early_stopping: EarlyStoppingSettings = EarlyStoppingSettings()
     task: TaskSettings = TaskSettings()
     fleet: FleetSettings = FleetSettings()
     traffic: TrafficSettings = TrafficSettings()

@@ -8,3 +8,7 @@ PROXIMAL_MU = "proximal-mu"
 EXAMPLES = "num-examples"
 STEPS = "num-steps"
 FULL_STEPS = "full-steps"
+
+DHM_SCORE = "dhm-score"
+LABEL_COUNTS = "label-counts"
+PERFORMANCE = "performance"

@@ -13,14 +13,18 @@ from pydantic.fields import FieldInfo
 
 from sojourn.config import Config, Section
 from sojourn.errors import InputError
+from sojourn.plugins import anchor, is_reference
 
 Scalar = bool | int | float | str
 Settings = Config | Mapping[str, Any] | str | PathLike[str] | None
 
 FORMAT = 1
+_APP_TABLE = "tool.flwr.app.config."
 AUTO = "auto"  # TOML and Flower's run config have no null
 NAMED_TRAFFIC = ("grid", "highway", "parked")
+NAMED_TASKS = ("fashion-mnist-sample", "fashion-mnist", "emnist", "cifar10")
 TRACI_SCHEME = "traci://"
+DEPENDENT_DEFAULTS = ("fleet.size",)  # on the task, so a Flower app must leave them open
 
 
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -54,12 +58,18 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    """A TOML file of settings, or a Flower app: its folder or its pyproject.toml."""
+    path = path / "pyproject.toml" if path.is_dir() else path
     try:
         values = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
+    if path.name == "pyproject.toml":
+        values = {
+            k.removeprefix(_APP_TABLE): v for k, v in values.items() if k.startswith(_APP_TABLE)
+        }
     if (found := values.pop("format", FORMAT)) != FORMAT:
         raise InputError(f"{path} has format {found}; this version of Sojourn reads {FORMAT}.")
     return _anchor_paths(values, path.absolute().parent)
@@ -72,8 +82,12 @@ def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
         key, equals, value = pair.partition("=")
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, but got {pair!r}.")
-        values[key] = value.strip().strip("\"'")
+        values[key] = _unquote(value.strip())
     return values
+
+
+def _unquote(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
 
 
 def dump(config: Config) -> dict[str, Scalar]:
@@ -82,7 +96,7 @@ def dump(config: Config) -> dict[str, Scalar]:
 
 
 def defaults() -> dict[str, Scalar]:
-    return dump(Config())
+    return dump(Config()) | dict.fromkeys(DEPENDENT_DEFAULTS, AUTO)
 
 
 def to_toml(config: Config) -> str:
@@ -108,16 +122,25 @@ def nest(values: Mapping[str, Any]) -> dict[str, Any]:
 def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make paths absolute, so that workers and a saved configuration mean the same files."""
     anchored = dict(values)
-    for key in ("out", "task.path", "traffic.source"):
+    names = {"traffic.source": NAMED_TRAFFIC, "task.name": NAMED_TASKS}
+    for key in ("out", "task.path", "traffic.source", "task.name"):
         text = values.get(key)
         if not isinstance(text, str | PathLike) or text in ("", AUTO):
             continue
         text = str(text)
-        if key == "traffic.source" and text.lower() in NAMED_TRAFFIC:
+        if text.lower() in names.get(key, ()):
             anchored[key] = text.lower()
-        elif not text.startswith(TRACI_SCHEME):
+        elif not (text.startswith(TRACI_SCHEME) or (key == "task.name" and is_reference(text))):
             anchored[key] = str((folder / Path(text).expanduser()).resolve())
-    return anchored
+    return anchor_code(anchored, folder)
+
+
+def anchor_code(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    return dict(values) | {
+        key: anchor(values[key], folder)
+        for key in ("task.name", "strategy.name")
+        if isinstance(values.get(key), str) and is_reference(values[key])
+    }
 
 
 def _nearest_key(key: str) -> str:

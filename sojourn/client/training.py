@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from torch import nn
 
 from sojourn.client.workload import Workload
 from sojourn.radio.cells import Ints
@@ -16,15 +17,22 @@ def even_batches(examples: int, epoch_steps: int, random: np.random.Generator) -
         yield from np.array_split(random.permutation(examples), epoch_steps)
 
 
+def make_optimizer(workload: Workload, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    if workload.task.optimizer:
+        return workload.task.optimizer(parameters)
+    settings = workload.config.train
+    return torch.optim.SGD(parameters, settings.learning_rate, settings.momentum, fused=True)
+
+
 def train(
     workload: Workload, vehicle: int, steps: int, random: np.random.Generator, proximal_mu: float
 ) -> float:
     """Train the workload's model in place, and return the mean loss."""
-    model, data, settings = workload.model, workload.data[vehicle], workload.config.train
+    model, data = workload.model, workload.data[vehicle]
     model.train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     anchors = [parameter.detach().clone() for parameter in parameters] if proximal_mu else []
-    optimizer = torch.optim.SGD(parameters, settings.learning_rate, settings.momentum, fused=True)
+    optimizer = make_optimizer(workload, parameters)
     batches = even_batches(len(data), int(workload.epoch_steps[vehicle]), random)
     total_loss = torch.zeros((), device=workload.device)
     for rows in itertools.islice(batches, steps):

@@ -1,11 +1,10 @@
 """A configuration's task, loaded once a process, and what it asks of each vehicle."""
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 import torch
 from flwr.app import UserConfig
-from torch import nn
 
 from sojourn import settings
 from sojourn.config import Config
@@ -13,19 +12,21 @@ from sojourn.errors import InputError
 from sojourn.radio.cells import Floats, Ints
 from sojourn.seeds import stream
 from sojourn.tasks import catalogue, cost
-from sojourn.tasks.examples import as_examples
-from sojourn.tasks.labels import evenness, label_counts
+from sojourn.tasks.labels import evenness
+from sojourn.tasks.prepared import PreparedTask
 
 
 class Workload:
     def __init__(self, config: Config) -> None:
-        self.config = config
         self.device = _device(config.device)
-        self.task = catalogue.load(config)
-        self.data = [as_examples(data) for data in self.task.vehicles]
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(int(stream(config.seed, "model").integers(2**32)))
-            self.model: nn.Module = self.task.model()
+        model_seed = int(stream(config.seed, "model").integers(2**32))
+        self.task = PreparedTask(catalogue.load(config), model_seed)
+        self.data, self.model = self.task.vehicles, self.task.model
+        if "size" in config.fleet.model_fields_set and config.fleet.size != len(self.data):
+            raise InputError(
+                f"fleet.size is {config.fleet.size}, but the task has {len(self.data)} vehicles."
+            )
+        self.config = settings.load(config, {"fleet.size": len(self.data)})
         self.relative_cost = cost.relative_to_lenet(self.model, self.data[0])
         self.model.to(self.device)
 
@@ -47,21 +48,26 @@ class Workload:
 
     @cached_property
     def quality(self) -> Floats:
-        if not self.task.classes:
-            return np.ones(len(self.data))
-        return evenness(np.array([label_counts(data, self.task.classes) for data in self.data]))
+        counts = self.task.label_counts
+        return np.ones(len(self.data)) if counts is None else evenness(counts)
+
+
+_loaded: list[tuple[UserConfig, Workload]] = []  # the latest only; forked workers inherit it
+
+
+def load_workload(config: Config) -> Workload:
+    workload = Workload(config)
+    _loaded[:] = [(settings.dump(workload.config), workload)]
+    return workload
 
 
 def workload_of(run_config: UserConfig) -> Workload:
-    return _load(tuple(run_config.items()))
+    if not _loaded or _loaded[0][0] != run_config:
+        _loaded[:] = [(run_config, Workload(settings.load(run_config)))]
+    return _loaded[0][1]
 
 
-@lru_cache(maxsize=1)
-def _load(run_config: tuple[tuple[str, settings.Scalar], ...]) -> Workload:
-    return Workload(settings.load(dict(run_config)))
-
-
-forget_workload = _load.cache_clear
+forget_workload = _loaded.clear
 
 
 def _device(name: str | None) -> torch.device:

@@ -1,6 +1,7 @@
 """The ServerApp's main function, for `flwr run`."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from flwr.app import Context
@@ -11,8 +12,10 @@ from sojourn.server.run import Run
 from sojourn.strategies.dispatcher import log
 
 
-def main(grid: Grid, context: Context) -> None:
-    summary = Run(settings.load(context.run_config)).execute(grid, _log_round)
+def main(grid: Grid, context: Context, app_folder: Path) -> None:
+    # The working directory is the SuperLink's, where another app's modules may lie.
+    config = settings.load(settings.anchor_code(context.run_config, app_folder))
+    summary = Run(config).execute(grid, _log_round)
     log.info("%s", summary.describe())
 
 

@@ -1,19 +1,61 @@
 """From settings to a strategy."""
 
+import inspect
 import math
+import tomllib
+from collections.abc import Callable
 from typing import Any
 
-from sojourn import strategies
+from flwr.serverapp.strategy import Strategy
+
+from sojourn import plugins, strategies
 from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.scheduler import Greedy, Random, Scheduler
 from sojourn.seeds import stream
-from sojourn.strategies.event_strategy import EventStrategy
+from sojourn.strategies.adopted import Adopted
+from sojourn.strategies.scheduled import Scheduled
+
+STRATEGIES: dict[str, type[Scheduled]] = {
+    "avfl": strategies.AVFL,
+    "fedavg": strategies.FedAvg,
+    "dhm": strategies.DHM,
+    "ruan": strategies.Ruan,
+    "fednova": strategies.FedNova,
+    "fedbuff": strategies.FedBuff,
+    "fedasync": strategies.FedAsync,
+    "fadas": strategies.FADAS,
+    "port": strategies.Port,
+}
+# Sampling arguments under which a Flower strategy takes all of the scheduler's choice.
+_TAKE_ALL = {"fraction_train": 1.0, "min_train_nodes": 1, "min_available_nodes": 1}
 
 
-def build_strategy(config: Config) -> EventStrategy:
-    chosen = config.strategy
-    shared: dict[str, Any] = {
+def build_strategy(config: Config) -> Scheduled:
+    name = config.strategy.name
+    maker = STRATEGIES.get(name.lower())
+    if maker is None and not plugins.is_reference(name):
+        names = ", ".join(STRATEGIES)
+        raise InputError(f"strategy.name cannot be {name!r}: it should be {names} or module:Class.")
+    maker = maker or plugins.load(name, "strategy.name")
+    options, shared = _options(config.strategy.options), _shared_arguments(config)
+    try:
+        if isinstance(maker, type) and issubclass(maker, Scheduled):
+            return maker(**shared | _own_arguments(maker, config) | options)
+        stock = maker(**_accepted(maker, _TAKE_ALL) | options)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Cannot make {name} with strategy.options {options}: {error}.") from None
+    if not isinstance(stock, Strategy):
+        raise InputError(f"strategy.name: {name} does not make a flwr.serverapp.strategy.Strategy.")
+    return Adopted(stock, seed=config.seed, **shared)
+
+
+def deadline_s(config: Config) -> float:
+    return math.inf if config.traffic.source == "parked" else config.round.deadline
+
+
+def _shared_arguments(config: Config) -> dict[str, Any]:
+    return {
         "min_available_nodes": 1,
         "deadline_s": deadline_s(config),
         "cohort": _growth(config),
@@ -21,20 +63,30 @@ def build_strategy(config: Config) -> EventStrategy:
         "margin": config.scheduler.margin,
         "least_steps": config.scheduler.least_steps,
     }
-    if chosen.name.lower() == "avfl":
-        return strategies.AVFL(
-            amplification=chosen.amplification,
-            max_alpha=chosen.max_alpha,
-            server_momentum=chosen.server_momentum,
-            **shared,
-        )
-    if chosen.name.lower() == "fedavg":
-        return strategies.FedAvg(**shared)
-    raise InputError(f"strategy.name cannot be {chosen.name!r}: it should be avfl or fedavg.")
 
 
-def deadline_s(config: Config) -> float:
-    return math.inf if config.traffic.source == "parked" else config.round.deadline
+def _own_arguments(kind: type[Scheduled], config: Config) -> dict[str, Any]:
+    if issubclass(kind, strategies.AVFL):
+        return config.strategy.model_dump(include={"amplification", "max_alpha", "server_momentum"})
+    if issubclass(kind, strategies.FedNova):
+        return {"local_momentum": config.train.momentum}
+    return {}
+
+
+def _accepted(maker: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(maker).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {name: value for name, value in arguments.items() if takes_any or name in parameters}
+
+
+def _options(text: str) -> dict[str, Any]:
+    try:
+        options = tomllib.loads(f"options = {{{text}}}")["options"]
+    except tomllib.TOMLDecodeError:
+        raise InputError(
+            f"strategy.options is {text!r}, but should be TOML, like 'eta=0.01, tau=1e-3'."
+        ) from None
+    return {name.replace("-", "_"): value for name, value in options.items()}
 
 
 def _growth(config: Config) -> strategies.Growth:

@@ -33,7 +33,8 @@ def check_free(out: str) -> None:
 
 
 class RunFolder:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, metrics: Iterable[str]) -> None:
+        self._round_columns = list(dict.fromkeys([*ROUND_COLUMNS, *metrics]))
         check_free(config.out)
         try:
             self.path = Path(config.out) if config.out else _new_path()
@@ -43,11 +44,11 @@ class RunFolder:
                 file.write(settings.to_toml(config.model_copy(update={"out": ""})))
         except OSError as error:
             raise InputError(f"Cannot write to {error.filename}: {error.strerror}.") from None
-        self._append("rounds.csv", [ROUND_COLUMNS])
+        self._append("rounds.csv", [map(as_text, self._round_columns)])
         self._append("attempts.csv", [ATTEMPT_COLUMNS])
 
     def add_round(self, row: Mapping[str, Any]) -> None:
-        self._append("rounds.csv", [[row.get(column) for column in ROUND_COLUMNS]])
+        self._append("rounds.csv", [[row.get(column) for column in self._round_columns]])
 
     def add_attempts(self, attempts: Iterable[Attempt]) -> None:
         rows = [
@@ -64,12 +65,7 @@ class RunFolder:
     def finish(self, arrays: ArrayRecord, summary: Mapping[str, Any]) -> None:
         tensors = {name: array.numpy() for name, array in arrays.items()}
         save_file(tensors, self.path / "model.safetensors", {"sojourn-format": str(FORMAT)})
-        # JSON has no NaN, which is what the loss of a diverged model is.
-        finite = {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value
-            for key, value in summary.items()
-        }
-        text = json.dumps({"format": FORMAT, **finite}, indent=2)
+        text = json.dumps(_finite({"format": FORMAT, **summary}), indent=2)
         (self.path / "summary.json").write_text(text + "\n", encoding="utf-8")
 
     def _append(self, name: str, rows: Iterable[Iterable[Any]]) -> None:
@@ -78,6 +74,18 @@ class RunFolder:
                 [round(cell, 6) if isinstance(cell, float) else cell for cell in row]
                 for row in rows
             )
+
+
+def as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, which is what the loss of a diverged model is."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _new_path() -> Path:

@@ -7,19 +7,20 @@ from typing import Any
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
-from sojourn import settings
-from sojourn.client.workload import Workload, forget_workload, workload_of
+from sojourn.client.workload import forget_workload, load_workload
 from sojourn.config import Config
-from sojourn.errors import RunFailedError
+from sojourn.errors import InputError, RunFailedError
 from sojourn.fleet import Outcome
 from sojourn.server import assembly
 from sojourn.server.folder import RunFolder, check_free
 from sojourn.server.summary import STOP_REASONS, Summary
 from sojourn.simulation import MobileGrid
 from sojourn.simulation.hosted import HostedOwners
-from sojourn.tasks.evaluation import evaluate
-from sojourn.tasks.examples import Data, as_examples
+from sojourn.strategies import EarlyStopping
+from sojourn.tasks.examples import Examples
 from sojourn.tasks.state import load_arrays, to_arrays
+
+TIMEOUT_S = 3600.0  # for an asynchronous buffer to fill
 
 OnRound = Callable[[Mapping[str, Any]], None]
 
@@ -30,10 +31,17 @@ class Run:
     def __init__(self, config: Config) -> None:
         self._began_s = time.perf_counter()
         check_free(config.out)
+        assembly.build_strategy(config)  # a wrong name is found before the data is loaded
+        self.workload = load_workload(config)
+        config = self.config = self.workload.config
         self._strategy = assembly.build_strategy(config)
-        forget_workload()  # its files may have changed since an earlier run in this process
-        self.workload: Workload = workload_of(settings.dump(config))
-        self.config = self.workload.config
+        stopping, self._early_stopping = config.early_stopping, None
+        if stopping.patience:
+            if self.workload.task.validation is None:
+                raise InputError(
+                    "early-stopping.patience needs validation data; this task has none."
+                )
+            self._early_stopping = EarlyStopping(stopping.patience, stopping.min_improvement)
         self._arrays = to_arrays(self.workload.model)
         self._scores: dict[str, float] | None = None  # of the current arrays, once tested
         self._rounds = self._scheduled = 0
@@ -41,9 +49,9 @@ class Run:
 
     def execute(self, workers: Grid, on_round: OnRound | None = None) -> Summary:
         owners = HostedOwners(workers, self.workload)
-        with MobileGrid(workers, self.config, owners=owners) as grid:
-            self._strategy.bind(grid)
-            folder, stop_reason = RunFolder(self.config), "error"
+        with MobileGrid(workers, self.config, min_vehicles=0, owners=owners) as grid:
+            self._strategy.bind(grid, max(TIMEOUT_S, assembly.deadline_s(self.config)))
+            folder, stop_reason = RunFolder(self.config, self.workload.task.metrics), "error"
             try:
                 stop_reason = self._loop(grid, folder, on_round)
             except KeyboardInterrupt:
@@ -64,6 +72,8 @@ class Run:
             if arrays is not None:
                 self._arrays, self._scores = arrays, None
             stop_reason = grid.ended or ("completed" if number == config.rounds else None)
+            if not stop_reason and arrays is not None and self._has_converged():
+                stop_reason = "early-stopping"
             if stop_reason:
                 strategy.finish()
 
@@ -94,10 +104,13 @@ class Run:
             self._scores = self._evaluate(self.workload.task.test)
         return self._scores
 
-    def _evaluate(self, data: Data) -> dict[str, float]:
-        workload = self.workload
-        load_arrays(workload.model, self._arrays)
-        return evaluate(workload.task, workload.model, as_examples(data), workload.device)
+    def _has_converged(self) -> bool:
+        validation, stopping = self.workload.task.validation, self._early_stopping
+        return bool(stopping and validation and stopping.should_stop(self._evaluate(validation)))
+
+    def _evaluate(self, data: Examples) -> dict[str, float]:
+        load_arrays(self.workload.model, self._arrays)
+        return self.workload.task.evaluate(data, self.workload.device)
 
     def _summary(self, grid: MobileGrid, folder: RunFolder, stop_reason: str) -> Summary:
         outcomes, scores = +self._strategy.dispatcher.outcomes, self._scores or {}
@@ -106,6 +119,7 @@ class Run:
             rounds=self._rounds,
             accuracy=scores.get("accuracy"),
             loss=scores.get("loss"),
+            metrics={name: scores.get(name) for name in self.workload.task.metrics},
             virtual_s=grid.now(),
             wall_s=time.perf_counter() - self._began_s,
             scheduled=self._scheduled,

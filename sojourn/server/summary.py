@@ -9,6 +9,7 @@ STOP_REASONS = {
     "completed": "all rounds were run",
     "traffic-ended": "the traffic ended",
     "too-few-vehicles": "too few vehicles came into coverage",
+    "early-stopping": "the validation loss stopped falling",
     "interrupted": "it was interrupted",
     "error": "of an error",
 }
@@ -20,6 +21,7 @@ class Summary:
     rounds: int
     accuracy: float | None
     loss: float | None
+    metrics: dict[str, float | None]
     virtual_s: float
     wall_s: float
     scheduled: int
@@ -43,6 +45,9 @@ class Summary:
         ]
         if self.accuracy is not None:
             lines.append(f"Accuracy   {self.accuracy:.1%}")
-        elif self.loss is not None:
-            lines.append(f"Loss       {self.loss:.4g}")
+        else:
+            scores = {"Loss": self.loss, **self.metrics}
+            lines += [
+                f"{name:10} {value:.4g}" for name, value in scores.items() if value is not None
+            ]
         return "\n".join([*lines, f"Results    {self.folder}"])

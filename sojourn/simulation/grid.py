@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from types import TracebackType
@@ -13,10 +14,12 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from sojourn import settings
+from sojourn.errors import RunFailedError
 from sojourn.fleet import Assignment, Ending, Fleet, Outcome, VehicleStatus
 from sojourn.flower_internals import LocalGrid, set_message_id
 from sojourn.radio.cells import Cells
 from sojourn.simulation import placement
+from sojourn.simulation.foreign import ForeignOwners
 from sojourn.simulation.hardware import Hardware
 from sojourn.simulation.owners import Owners, Work, bits
 from sojourn.simulation.road import Road
@@ -25,6 +28,7 @@ from sojourn.simulation.traffic.frames import Frame, Traffic
 from sojourn.simulation.traffic.sources import CAR_PARK_M, open_traffic
 
 PATIENCE_S = 3600.0  # for enough vehicles, where the traffic never ends
+FLOWER_SLEEP_S = 1.0
 
 
 class MobileGrid(LocalGrid, Fleet):
@@ -32,6 +36,11 @@ class MobileGrid(LocalGrid, Fleet):
 
     `get_node_ids` lists those in coverage. A message takes its download, compute and upload
     time, and a vehicle that drives off never answers. `grid` does the real work.
+
+    config: a mapping of dotted keys, a Config or a TOML file; as `{"traffic.source": "highway"}`.
+    min_vehicles: at the start and after each `send_and_receive`, time passes until this many
+        are in coverage, since Flower's strategies cannot wait on a virtual clock.
+    owners: by default, each node of `grid` is one vehicle.
     """
 
     virtual = True
@@ -41,12 +50,15 @@ class MobileGrid(LocalGrid, Fleet):
         grid: Grid,
         config: settings.Settings = None,
         *,
-        owners: Owners,
+        min_vehicles: int = 2,
+        owners: Owners | None = None,
         traffic: Traffic | None = None,
     ) -> None:
         super().__init__(grid)
         config = settings.load(config)
-        self._owners = owners
+        self._owners = owners or ForeignOwners(grid, config)
+        fleet = config.fleet.model_copy(update={"size": len(self._owners.node_ids)})
+        config = config.model_copy(update={"fleet": fleet})
         self._index = {node: index for index, node in enumerate(self._owners.node_ids.tolist())}
         with contextlib.ExitStack() as resources:
             traffic = traffic or open_traffic(config, resources)
@@ -67,6 +79,9 @@ class MobileGrid(LocalGrid, Fleet):
         self._work: dict[str, Work] = {}  # of the messages under way
         self._answered: dict[str, None] = {}  # and not yet pulled
         self._endings: list[Ending] = []
+        self._looks_s: list[float] = []  # real times of the looks since anything last happened
+        self._min_vehicles = min(min_vehicles, self.size)
+        self.wait_for_vehicles(self._min_vehicles)
 
     def __enter__(self) -> Self:
         return self
@@ -105,7 +120,19 @@ class MobileGrid(LocalGrid, Fleet):
         return len(self._index)
 
     def get_node_ids(self) -> list[int]:
+        if self._is_polled() and (present := len(self._road.beacons(self.now())[0])) < self.size:
+            self.wait_for_vehicles(present + 1)
+            if self.ended:
+                raise RunFailedError(f"The strategy waits for nodes in vain: {self.ended}.")
         return list(self._owners.node_ids[self._road.beacons(self.now())[0]].tolist())
+
+    def _is_polled(self) -> bool:
+        """Short of nodes, Flower's sampling looks twice, then sleeps a second before each look.
+
+        That sleep is waiting, and were time to stand still for it, it would never end.
+        """
+        looks_s = self._looks_s = [*self._looks_s[-2:], time.monotonic()]
+        return len(looks_s) == 3 and looks_s[2] - looks_s[1] >= FLOWER_SLEEP_S
 
     def statuses(self) -> VehicleStatus:
         rows, _, position_m, velocity_mps = self._road.beacons(self.now())
@@ -125,6 +152,7 @@ class MobileGrid(LocalGrid, Fleet):
         )
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        self._looks_s = []
         present, trips, *_ = self._road.beacons(self.now())
         ids, reached = [], []
         for message in messages:
@@ -179,6 +207,7 @@ class MobileGrid(LocalGrid, Fleet):
             self.wait_until(deadline_s)
         replies = self.pull_messages(ids)
         self.recall(ids)
+        self.wait_for_vehicles(self._min_vehicles)
         return replies
 
     def recall(self, message_ids: Iterable[str]) -> None:

@@ -4,7 +4,6 @@ Their work is known in advance, so it is computed only once a reply is asked for
 costs no real time. A vehicle's state travels with its message, and workers keep nothing.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,12 +14,9 @@ from flwr.serverapp import Grid
 
 from sojourn import bundle, settings
 from sojourn.client.workload import Workload
-from sojourn.errors import RunFailedError
 from sojourn.fleet import UNLIMITED_STEPS, Assignment
 from sojourn.flower_internals import error_reply
-from sojourn.simulation.owners import Work, bits
-
-NODE_PATIENCE_S = 120.0
+from sojourn.simulation.owners import Work, bits, wait_for_nodes
 
 
 class HostedOwners:
@@ -112,13 +108,3 @@ class HostedOwners:
 
     def _samples(self, message: Message) -> float:
         return self._steps(message) * float(self.step_samples[message.metadata.dst_node_id])
-
-
-def wait_for_nodes(grid: Grid, count: int) -> list[int]:
-    """Flower starts the ServerApp while the nodes are still registering."""
-    give_up_s = time.monotonic() + NODE_PATIENCE_S
-    while len(nodes := sorted(grid.get_node_ids())) < count:
-        if time.monotonic() > give_up_s:
-            raise RunFailedError(f"The Grid has {len(nodes)} nodes, but {count} are needed.")
-        time.sleep(0.05)
-    return nodes

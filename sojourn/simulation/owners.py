@@ -1,14 +1,19 @@
 """The seam between the road and the real work: whose ClientApp answers, and at what cost."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
+from sojourn.errors import RunFailedError
 from sojourn.radio.cells import Floats, Ints
+
+NODE_PATIENCE_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -39,3 +44,13 @@ class Owners(Protocol):
 
 def bits(content: RecordDict) -> int:
     return 8 * sum(record.count_bytes() for record in content.values())
+
+
+def wait_for_nodes(grid: Grid, count: int) -> list[int]:
+    """Flower starts the ServerApp while the nodes are still registering."""
+    give_up_s = time.monotonic() + NODE_PATIENCE_S
+    while len(nodes := sorted(grid.get_node_ids())) < count:
+        if time.monotonic() > give_up_s:
+            raise RunFailedError(f"The Grid has {len(nodes)} nodes, but {count} are needed.")
+        time.sleep(0.05)
+    return nodes

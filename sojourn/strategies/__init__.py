@@ -1,8 +1,27 @@
 """Flower strategies. Importing them starts nothing, and needs neither SUMO, Ray nor torch."""
 
 from sojourn.strategies.avfl import AVFL
+from sojourn.strategies.dhm import DHM
 from sojourn.strategies.early_stopping import EarlyStopping
+from sojourn.strategies.fadas import FADAS
+from sojourn.strategies.fedasync import FedAsync
 from sojourn.strategies.fedavg import FedAvg
+from sojourn.strategies.fedbuff import FedBuff
+from sojourn.strategies.fednova import FedNova
 from sojourn.strategies.growth import Growth
+from sojourn.strategies.port import Port
+from sojourn.strategies.ruan import Ruan
 
-__all__ = ["AVFL", "EarlyStopping", "FedAvg", "Growth"]
+__all__ = [
+    "AVFL",
+    "DHM",
+    "FADAS",
+    "EarlyStopping",
+    "FedAsync",
+    "FedAvg",
+    "FedBuff",
+    "FedNova",
+    "Growth",
+    "Port",
+    "Ruan",
+]

@@ -8,13 +8,15 @@ import math
 from collections.abc import Iterator
 from typing import Any, get_args
 
-from sojourn.strategies.scheduled import Scheduled
+import numpy as np
+
+from sojourn.strategies.averaging import Averaging
 from sojourn.strategies.updates import Update, WeightedSum
 from sojourn.weighting import Amplification, amplification_factor
 from sojourn.weights import Vector
 
 
-class AVFL(Scheduled):
+class AVFL(Averaging):
     """Reads each reply's `num-steps` metric. Without one, it equals FedAvg.
 
     amplification: α for a node that did 1/β of its steps: `none` (1), `sqrt` (√β), `full` (β),
@@ -38,20 +40,14 @@ class AVFL(Scheduled):
             raise ValueError("max_alpha must be at least 1, and server_momentum in [0, 1)")
         self.amplification, self.max_alpha = amplification, max_alpha
         self.server_momentum = server_momentum
-        self._velocity: Vector | float = 0.0
 
     def change(self, updates: Iterator[Update]) -> Vector:
         total = WeightedSum(self.layout.parameter_count)
         for update in updates:
-            update.attempt.alpha = self._alpha(update)
-            total.add(update.delta, update.examples, gain=update.attempt.alpha)
-        self._velocity = velocity = self.server_momentum * self._velocity + total.mean()
+            cap = update.attempt.assignment.alpha_cap
+            alpha = amplification_factor(self.amplification, update.beta, cap, self.max_alpha)
+            total.add(update.delta, update.examples, gain=alpha)
+            update.attempt.alpha = alpha
+        velocity = total.mean() + self.server_momentum * self.memory.get("velocity", np.zeros(1))
+        self.memory["velocity"] = velocity
         return velocity
-
-    def _alpha(self, update: Update) -> float:
-        if update.steps is None or update.full_steps is None:
-            return 1.0
-        cap = update.attempt.assignment.alpha_cap
-        return amplification_factor(
-            self.amplification, update.steps, update.full_steps, cap, self.max_alpha
-        )

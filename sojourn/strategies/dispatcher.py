@@ -16,7 +16,7 @@ log = logging.getLogger("flwr.sojourn")
 UNSCHEDULED = Choice(row=-1, assignment=Assignment(), cell=0, upload_end_s=0.0)
 
 
-@dataclass
+@dataclass(eq=False)
 class Attempt:
     """One vehicle's turn, from its scheduling to its outcome."""
 
@@ -90,7 +90,12 @@ class Dispatcher:
             self.flying[message_id] = self._by_message[message_id] = attempt
 
     def gather(
-        self, wanted: int, deadline_s: float, top_up: TopUp | None = None, batch: int = 1
+        self,
+        wanted: int,
+        deadline_s: float,
+        top_up: TopUp | None = None,
+        batch: int = 1,
+        until: Callable[[], bool] = lambda: False,
     ) -> Iterator[Message]:
         """Yield replies until `wanted` of them were not rejected, or the deadline (Eq. 15).
 
@@ -99,7 +104,7 @@ class Dispatcher:
         valid = 0
         while valid < wanted:
             count = min(wanted - valid, batch)
-            self._await(count, deadline_s, top_up, valid)
+            self._await(count, deadline_s, top_up, valid, until)
             attempts, self._arrived = self._arrived[:count], self._arrived[count:]
             if not attempts:
                 return
@@ -131,11 +136,18 @@ class Dispatcher:
         for attempt in attempts:
             self._finish(attempt, Outcome.DEADLINE)
 
-    def _await(self, count: int, deadline_s: float, top_up: TopUp | None, valid: int) -> None:
+    def _await(
+        self,
+        count: int,
+        deadline_s: float,
+        top_up: TopUp | None,
+        valid: int,
+        until: Callable[[], bool],
+    ) -> None:
         fleet = self.fleet
         while True:
             self._note_endings()
-            if len(self._arrived) >= count or fleet.now() >= deadline_s or fleet.ended:
+            if len(self._arrived) >= count or fleet.now() >= deadline_s or fleet.ended or until():
                 return
             if top_up:
                 self.send(top_up(valid + len(self._arrived)))

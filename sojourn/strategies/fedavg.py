@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from sojourn.strategies.scheduled import Scheduled
+from sojourn.strategies.averaging import Averaging
 from sojourn.strategies.updates import Update, WeightedSum
 from sojourn.weights import Vector
 
 
-class FedAvg(Scheduled):
+class FedAvg(Averaging):
     keeps_partial_work = False
 
     def change(self, updates: Iterator[Update]) -> Vector:

@@ -1,27 +1,22 @@
-"""What all our strategies share: scheduled rounds with a barrier, and streaming aggregation."""
+"""What all our strategies share: rounds that a scheduler fills and a barrier closes."""
 
-import itertools
-import math
 import random
-from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from sojourn import records
 from sojourn.errors import BadReplyError
-from sojourn.fleet import UNLIMITED_STEPS, Outcome
 from sojourn.scheduler import Random, Scheduler
 from sojourn.strategies.dispatcher import Attempt, log
 from sojourn.strategies.early_stopping import EarlyStopping
-from sojourn.strategies.event_strategy import Aggregate, EventStrategy
+from sojourn.strategies.event_strategy import EventStrategy
 from sojourn.strategies.recruiter import Call, Recruiter
-from sojourn.strategies.updates import Reply, Update, WeightedSum, read_metrics, read_reply
+from sojourn.strategies.updates import Reply, read_metrics, read_reply, shared_metrics
 from sojourn.weights import Layout, Vector, Weights
 
 PULL_BITS = 2**31  # of replies held at once
@@ -35,7 +30,7 @@ class Round:
     start_s: float
     cohort: int
     weights: Weights
-    version: int  # how often the model has changed
+    version: int
 
     @property
     def model_bits(self) -> int:
@@ -77,12 +72,9 @@ class Scheduled(EventStrategy, FedAvg):
         self.deadline_s, self.close_at, self.cohort = deadline_s, close_at, cohort
         self.full_steps, self.early_stopping = full_steps, early_stopping
         self.recruiter = Recruiter(scheduler or Random(), margin, least_steps)
-        self._rounds: dict[int, Round] = {}  # the current one, and those that are still answered
-        self._version = 0
-
-    @abstractmethod
-    def change(self, updates: Iterator[Update]) -> Vector:
-        """What to add to the parameters. There is at least one update; read each once."""
+        self.rounds: dict[int, Round] = {}  # the current one, and those that are still answered
+        self.memory: dict[str, Vector] = {}  # what an optimiser on the server carries on
+        self.version = 0  # how often the model has changed
 
     def check(self, reply: Reply) -> None:
         """Raise BadReplyError for a reply that this strategy in particular cannot use."""
@@ -111,11 +103,11 @@ class Scheduled(EventStrategy, FedAvg):
             start_s=self.dispatcher.fleet.now(),
             cohort=self._cohort(server_round),
             weights=self.layout.flatten(arrays),
-            version=self._version,
+            version=self.version,
         )
         answered = {attempt.round for attempt in self.dispatcher.unsettled}
-        self._rounds = {n: past for n, past in self._rounds.items() if n in answered}
-        self._rounds[server_round] = self.round
+        self.rounds = {n: past for n, past in self.rounds.items() if n in answered}
+        self.rounds[server_round] = self.round
         return self.top_up(0)
 
     def top_up(self, arrived: int) -> list[Message]:
@@ -123,30 +115,18 @@ class Scheduled(EventStrategy, FedAvg):
         dispatcher = self.dispatcher
         at_work = self.recruiter.with_spares(self.round.cohort - arrived, dispatcher)
         asked = [attempt.vehicle for attempt in dispatcher.enlisted]
-        return self.recruit(at_work - len(dispatcher.flying), self._closes_s(), asked)
+        closes_s = self.round.start_s + self.window_s
+        return [
+            self.summon(a) for a in self.plan(at_work - len(dispatcher.flying), closes_s, asked)
+        ]
 
     def gather(self, messages: Iterable[Message]) -> Iterator[Message]:
         dispatcher = self.dispatcher
         dispatcher.send(messages)
         wanted = self.close_at or self.round.cohort
-        batch = max(2, PULL_BITS // self.round.model_bits) if dispatcher.fleet.virtual else 1
-        yield from dispatcher.gather(wanted, self._closes_s(), self.top_up, batch)
+        closes_s = self.round.start_s + self.window_s
+        yield from dispatcher.gather(wanted, closes_s, self.top_up, self.pull_batch)
         dispatcher.recall()
-
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        if not self._rounds:
-            raise RuntimeError("Call configure_train first: updates are relative to its model.")
-        statistics = WeightedSum(self.layout.statistic_count)
-        metrics: list[MetricRecord] = []
-        updates = self._updates(replies, statistics, metrics)
-        if (first := next(updates, None)) is None:
-            return None, None
-        parameters = self.round.weights.parameters + self.change(itertools.chain([first], updates))
-        self._version += 1
-        return (
-            self.layout.record(Weights(parameters, statistics.mean())),
-            self.train_metrics_aggr_fn(_shared(metrics), self.weighted_by_key),
-        )
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -174,25 +154,45 @@ class Scheduled(EventStrategy, FedAvg):
                 log.warning("Left out node %d's evaluation: %s", reply.metadata.src_node_id, error)
         if not metrics:
             return None
-        return self.evaluate_metrics_aggr_fn(_shared(metrics), self.weighted_by_key)
+        return self.evaluate_metrics_aggr_fn(shared_metrics(metrics), self.weighted_by_key)
 
-    def recruit(self, places: int, deadline_s: float, barred: list[int]) -> list[Message]:
+    def plan(self, places: int, deadline_s: float, barred: Collection[int] = ()) -> list[Attempt]:
         current = self.round
         call = Call(
             current.number, deadline_s, current.model_bits, self.keeps_partial_work, self.full_steps
         )
-        messages = []
-        for attempt in self.recruiter.choose(self.dispatcher, call, places, barred):
-            self.recruiter.enlist(self.dispatcher, attempt)
-            config = ConfigRecord({**current.config, **attempt.assignment.to_config()})
-            content = RecordDict(
-                {self.arrayrecord_key: current.arrays, self.configrecord_key: config}
-            )
-            messages.append(Message(content, attempt.vehicle, MessageType.TRAIN))
-        return messages
+        return self.recruiter.choose(self.dispatcher, call, places, barred)
 
-    def _closes_s(self) -> float:
-        return self.round.start_s + (self.deadline_s or self.timeout_s)
+    def summon(self, attempt: Attempt, content: RecordDict | None = None) -> Message:
+        """Enlist a planned attempt, and make its message: this content, or the round's own."""
+        self.recruiter.enlist(self.dispatcher, attempt)
+        message = RecordDict(dict(content or {self.arrayrecord_key: self.round.arrays}))
+        name, config = next(
+            iter(message.config_records.items()), (self.configrecord_key, ConfigRecord())
+        )
+        message[name] = ConfigRecord(
+            {**self.round.config, **config, **attempt.assignment.to_config()}
+        )
+        return Message(message, attempt.vehicle, MessageType.TRAIN)
+
+    def screen(self, replies: Iterable[Message]) -> Iterator[tuple[Message, Reply]]:
+        """The usable replies. The others are left out, counted and named."""
+        for message in replies:
+            try:
+                reply = read_reply(message, self.layout, self.weighted_by_key)
+                self.check(reply)
+            except BadReplyError as error:
+                self.dispatcher.reject(message, str(error))
+            else:
+                yield message, reply
+
+    @property
+    def pull_batch(self) -> int:
+        return max(2, PULL_BITS // self.round.model_bits) if self.dispatcher.fleet.virtual else 1
+
+    @property
+    def window_s(self) -> float:
+        return self.deadline_s or self.timeout_s
 
     def _least_nodes(self) -> int:
         by_fraction = self.cohort is None
@@ -204,55 +204,3 @@ class Scheduled(EventStrategy, FedAvg):
         fleet = self.dispatcher.fleet
         in_reach = len(fleet.statuses()) if fleet.virtual else fleet.size
         return max(int(in_reach * self.fraction_train), self.min_train_nodes)
-
-    def _updates(
-        self, replies: Iterable[Message], statistics: WeightedSum, metrics: list[MetricRecord]
-    ) -> Iterator[Update]:
-        for message in replies:
-            try:
-                reply = read_reply(message, self.layout, self.weighted_by_key)
-                self.check(reply)
-            except BadReplyError as error:
-                self.dispatcher.reject(message, str(error))
-                continue
-            update = self._update(message, reply)
-            if not self.keeps_partial_work and (update.steps or math.inf) < (
-                update.full_steps or 0
-            ):
-                self.dispatcher.reject(message, "it did not finish", Outcome.DEADLINE)
-                continue
-            statistics.add(reply.weights.statistics, reply.examples)
-            metrics.append(reply.metrics)
-            yield update
-
-    def _update(self, message: Message, reply: Reply) -> Update:
-        attempt = self.dispatcher.attempt_of(message) or Attempt(
-            self.round.number, message.metadata.src_node_id
-        )
-        origin = self._rounds.get(attempt.round, self.round)
-        assigned = attempt.assignment.full_steps
-        attempt.steps, attempt.alpha = int(reply.steps or attempt.steps), 1.0
-        return Update(
-            base=origin.weights.parameters,
-            delta=np.subtract(reply.weights.parameters, origin.weights.parameters),
-            examples=reply.examples,
-            steps=reply.steps,
-            full_steps=reply.full_steps
-            or (assigned if assigned < UNLIMITED_STEPS else self.full_steps),
-            staleness=self._version - origin.version,
-            metrics=reply.metrics,
-            attempt=attempt,
-        )
-
-
-def _shared(metrics: list[MetricRecord]) -> list[RecordDict]:
-    """Only the metrics that every reply has, in one shape: no others can be averaged."""
-    keys = [
-        key
-        for key, value in metrics[0].items()
-        if all(key in other and np.shape(other[key]) == np.shape(value) for other in metrics)
-    ]
-    return [
-        RecordDict({records.METRICS: MetricRecord({key: record[key] for key in keys})})
-        for record in metrics
-    ]

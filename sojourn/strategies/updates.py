@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from flwr.app import Message, MetricRecord
+from flwr.app import Message, MetricRecord, RecordDict
 
 from sojourn import records
 from sojourn.errors import BadReplyError
@@ -33,6 +33,11 @@ class Update:
     staleness: int
     metrics: MetricRecord
     attempt: Attempt
+
+    @property
+    def beta(self) -> float:
+        """The steps wanted over the steps done; 1 where either is unknown."""
+        return max(1.0, self.full_steps / self.steps) if self.steps and self.full_steps else 1.0
 
 
 def read_metrics(message: Message, weighted_by_key: str) -> tuple[MetricRecord, float]:
@@ -67,6 +72,19 @@ def positive(
     if isinstance(value, list) or not least <= value <= most:
         raise BadReplyError(f"its metric {key!r} is {value}")
     return value
+
+
+def shared_metrics(metrics: list[MetricRecord]) -> list[RecordDict]:
+    """Only the metrics that every reply has, in one shape: no others can be averaged."""
+    keys = [
+        key
+        for key, value in metrics[0].items()
+        if all(key in other and np.shape(other[key]) == np.shape(value) for other in metrics)
+    ]
+    return [
+        RecordDict({records.METRICS: MetricRecord({key: record[key] for key in keys})})
+        for record in metrics
+    ]
 
 
 class WeightedSum:

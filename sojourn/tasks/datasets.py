@@ -1,17 +1,18 @@
 """Labelled data sets, in their makers' file layouts."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
+from sojourn.config import TaskSettings
 from sojourn.errors import InputError
-from sojourn.tasks import idx
-from sojourn.tasks.examples import Rows
+from sojourn.tasks import cifar, idx
+from sojourn.tasks.examples import Rows, as_tensor
 
 SAMPLE_FOLDER = Path(__file__).parent / "fashion_mnist_sample"
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -24,37 +25,102 @@ FASHION_FILES = {
     "t10k-labels-idx1-ubyte.gz": "md5:bb300cfdad3c16e7a12a480ee83cd310",
 }
 FASHION_PIXELS = (0.286, 0.353)  # mean and deviation
+EMNIST_PIXELS = (0.175, 0.333)
+OTHER_PIXELS = (0.5, 0.25)  # not measured on the data, which may be private
+TEST_SHARE = 1 / 6  # of data that comes without a test set
+
+Pair = tuple[NDArray[Any], NDArray[Any]]  # inputs and targets
 
 
 @dataclass(frozen=True)
 class Splits:
     train: Rows
     test: Rows
+    outputs: int  # classes, or numbers to predict
 
 
-def labelled(
-    inputs: NDArray[Any], labels: NDArray[Any], pixels: tuple[float, float], source: Path
-) -> Rows:
-    if labels.ndim != 1 or len(inputs) != len(labels) or not len(labels):
-        raise InputError(f"{source} has {len(inputs)} inputs but labels of shape {labels.shape}.")
-    return Rows(torch.tensor(inputs), torch.tensor(labels).long(), np.arange(len(labels)), *pixels)
+def splits_of(
+    train: Pair, test: Pair | None, source: Path, pixels: tuple[float, float] = OTHER_PIXELS
+) -> Splits:
+    """Targets that are not floating-point are labels, and are numbered in sorted order."""
+    pairs = [_checked(pair, source) for pair in (train, test) if pair]
+    if len({(inputs.shape[1:], targets.shape[1:]) for inputs, targets in pairs}) > 1:
+        raise InputError(f"The training and test data of {source} differ in shape.")
+    outputs = math.prod(pairs[0][1].shape[1:])
+    if pairs[0][1].dtype.kind != "f":
+        names = np.unique(np.concatenate([targets for _, targets in pairs]))
+        pairs = [(inputs, np.searchsorted(names, targets)) for inputs, targets in pairs]
+        outputs = len(names)
+    parts = [
+        Rows(as_tensor(x), as_tensor(y), np.arange(len(y)), pixels if x.dtype == np.uint8 else None)
+        for x, y in pairs
+    ]
+    if test is None:
+        order = np.random.default_rng(0).permutation(len(parts[0]))
+        held = math.ceil(TEST_SHARE * len(order))
+        parts = [parts[0].subset(order[held:]), parts[0].subset(order[:held])]
+    return Splits(parts[0], parts[1], outputs)
 
 
-def fashion_mnist_sample(folder: Path | None) -> Splits:
-    if folder:
+def _checked(pair: Pair, source: Path) -> Pair:
+    inputs, targets = pair
+    if not (inputs.ndim and targets.ndim) or len(inputs) != len(targets) or not len(inputs):
+        raise InputError(f"{source} has inputs of {inputs.shape} for targets of {targets.shape}.")
+    if inputs.dtype.kind not in "fiub":
+        raise InputError(f"The inputs in {source} are {inputs.dtype}, and not numbers.")
+    if any(part.dtype.kind == "f" and not np.isfinite(part).all() for part in pair):
+        raise InputError(f"{source} holds NaN or infinity.")
+    if inputs.dtype != np.uint8 or inputs.ndim < 4:
+        inputs = inputs.astype(np.float32).reshape(len(inputs), *inputs.shape[1:] or (1,))
+    if targets.dtype.kind == "f":
+        return inputs, targets.astype(np.float32)
+    if targets.size == len(targets):
+        return inputs, targets.reshape(-1)
+    if targets.ndim == 2 and targets.dtype.kind in "iub" and (targets.sum(axis=1) == 1).all():
+        return inputs, targets.argmax(axis=1)  # one-hot
+    raise InputError(f"{source} has labels of {targets.shape}; save numbers to predict as floats.")
+
+
+def fashion_mnist_sample(settings: TaskSettings) -> Splits:
+    if settings.path:
         raise InputError("The sample is built in. To read task.path, set task.name=fashion-mnist.")
-    return fashion_mnist(SAMPLE_FOLDER)
+    return _fashion(SAMPLE_FOLDER)
 
 
-def fashion_mnist(folder: Path | None) -> Splits:
-    folder = folder or (DEBIAN_FOLDER if DEBIAN_FOLDER.is_dir() else _download_fashion())
+def fashion_mnist(settings: TaskSettings) -> Splits:
+    if settings.path:
+        return _fashion(Path(settings.path))
+    return _fashion(DEBIAN_FOLDER if DEBIAN_FOLDER.is_dir() else _download_fashion())
 
-    def split(name: str) -> Rows:
-        images = idx.read(folder, f"{name}-images-idx3-ubyte")
-        labels = idx.read(folder, f"{name}-labels-idx1-ubyte")
-        return labelled(images[:, None], labels, FASHION_PIXELS, folder)
 
-    return Splits(split("train"), split("t10k"))
+def emnist(settings: TaskSettings) -> Splits:
+    folder = _given_folder(settings, "NIST's gzip.zip")
+    folder = folder / "gzip" if (folder / "gzip").is_dir() else folder
+    pairs = [_idx_pair(folder, f"emnist-{settings.split}-{part}") for part in ("train", "test")]
+    train, test = ((images.swapaxes(2, 3), labels) for images, labels in pairs)  # stored mirrored
+    return splits_of(train, test, folder, EMNIST_PIXELS)
+
+
+def cifar10(settings: TaskSettings) -> Splits:
+    folder = _given_folder(settings, "CIFAR-10 archive")
+    return splits_of(
+        cifar.read(folder, cifar.TRAIN_BATCHES), cifar.read(folder, ["test_batch"]), folder
+    )
+
+
+def _fashion(folder: Path) -> Splits:
+    return splits_of(_idx_pair(folder, "train"), _idx_pair(folder, "t10k"), folder, FASHION_PIXELS)
+
+
+def _idx_pair(folder: Path, prefix: str) -> Pair:
+    images = idx.read(folder, f"{prefix}-images-idx3-ubyte")
+    return images[:, None], idx.read(folder, f"{prefix}-labels-idx1-ubyte")
+
+
+def _given_folder(settings: TaskSettings, archive: str) -> Path:
+    if not settings.path:
+        raise InputError(f"{settings.name} needs task.path: the folder of the unpacked {archive}.")
+    return Path(settings.path)
 
 
 def _download_fashion() -> Path:

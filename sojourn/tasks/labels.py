@@ -3,14 +3,9 @@
 import numpy as np
 
 from sojourn.radio.cells import Floats, Ints
-from sojourn.tasks.examples import Examples
 
 
-def label_counts(data: Examples, classes: int) -> Ints:
-    return np.bincount(data.all_targets().numpy(), minlength=classes)
-
-
-def evenness(counts: Floats) -> Floats:
+def evenness(counts: Floats | Ints) -> Floats:
     """Each row's entropy as a share of the largest: 0 for one label, 1 for all alike."""
     shares = np.maximum(counts, 1e-12)
     shares = shares / shares.sum(axis=-1, keepdims=True)

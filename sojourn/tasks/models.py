@@ -1,16 +1,20 @@
-"""The built-in image models, for any image size and number of classes.
+"""The built-in models, for any size of input and number of classes.
 
 Pooling comes before the ReLU, which gives the same function for a quarter of the ReLU's work,
 and weights are stored channels-last, which CPUs convolve and pool faster.
 """
 
 import itertools
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-Shape = tuple[int, int, int]  # channels, height, width
+from sojourn.errors import InputError
+
+Shape = tuple[int, ...]  # of one input; for images: channels, height, width
+LEAST_IMAGE_SIDE = 12
 
 
 def lenet(shape: Shape, classes: int) -> nn.Module:
@@ -41,14 +45,29 @@ def resnet18(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), *_head(512, classes))
 
 
+def mlp(shape: Shape, outputs: int) -> nn.Module:
+    return nn.Sequential(*_head(math.prod(shape), 128, 64, outputs))
+
+
 MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "lenet": lenet,
     "cnn": cnn,
     "resnet18": resnet18,
+    "mlp": mlp,
 }
 
 
+def is_image(shape: Shape) -> bool:
+    return len(shape) == 3 and min(shape[1:]) >= LEAST_IMAGE_SIDE
+
+
+def default_for(shape: Shape) -> str:
+    return "lenet" if is_image(shape) else "mlp"
+
+
 def build(name: str, shape: Shape, classes: int) -> nn.Module:
+    if name != "mlp" and not is_image(shape):
+        raise InputError(f"task.model {name} needs images, but the inputs have the shape {shape}.")
     model = MODELS[name](shape, classes)
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 

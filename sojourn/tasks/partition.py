@@ -1,6 +1,9 @@
 """Sharing a data set out among the vehicles."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from sojourn.radio.cells import Ints
 
@@ -9,6 +12,14 @@ LEAST_EXAMPLES = 10
 
 def iid(examples: int, vehicles: int, random: np.random.Generator) -> list[Ints]:
     return np.array_split(random.permutation(examples), vehicles)
+
+
+def groups_of(targets: NDArray[Any]) -> Ints:
+    """Labels as they are; numbers to predict by their decile."""
+    if targets.dtype.kind != "f":
+        return targets
+    first = targets.reshape(len(targets), -1)[:, 0]
+    return np.searchsorted(np.quantile(first, np.arange(1, 10) / 10), first)
 
 
 def dirichlet(labels: Ints, vehicles: int, alpha: float, random: np.random.Generator) -> list[Ints]:

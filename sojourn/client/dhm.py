@@ -1,0 +1,32 @@
+"""The mod that scores an update for the DHM strategy."""
+
+from typing import Any
+
+import numpy as np
+from flwr.app import Context, Message
+from flwr.clientapp.typing import ClientAppCallable
+
+from sojourn import records
+from sojourn.client.trained import Received, is_training, metrics_of
+from sojourn.fleet import config_of
+from sojourn.weighting import HeterogeneityMeasure
+
+
+def dhm_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """Turns the reply's `label-counts` and `performance` (0 to 1), if any, into a `dhm-score`.
+
+    Neither of the two leaves the node.
+    """
+    measure = HeterogeneityMeasure.from_config(config_of(message))
+    received = Received.of(message) if measure and is_training(message) else None
+    reply = call_next(message, context)
+    if reply.has_error() or not is_training(message):
+        return reply
+    metrics: Any = metrics_of(reply)
+    counts, performance = (
+        metrics.pop(key, None) for key in (records.LABEL_COUNTS, records.PERFORMANCE)
+    )
+    if measure and received:
+        norm = float(np.linalg.norm(received.change_in(reply).parameters))
+        metrics[records.DHM_SCORE] = measure.score(norm, counts, performance)
+    return reply

@@ -1,0 +1,42 @@
+"""What a mod needs to know of a training turn."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from flwr.app import ArrayRecord, Message, MessageType, MetricRecord
+
+from sojourn.weights import Layout, Weights
+
+
+def is_training(message: Message) -> bool:
+    return message.metadata.message_type.split(".")[0] == MessageType.TRAIN
+
+
+def arrays_of(message: Message) -> ArrayRecord:
+    (arrays,) = message.content.array_records.values()
+    return arrays
+
+
+def metrics_of(message: Message) -> MetricRecord:
+    (metrics,) = message.content.metric_records.values()
+    return metrics
+
+
+@dataclass(frozen=True)
+class Received:
+    """The model as it arrived. Take it before the app runs, since an app may change it."""
+
+    layout: Layout
+    weights: Weights
+
+    @classmethod
+    def of(cls, message: Message) -> Self:
+        layout = Layout(arrays_of(message))
+        return cls(layout, layout.flatten(arrays_of(message)))
+
+    def change_in(self, reply: Message) -> Weights:
+        trained = self.layout.flatten(arrays_of(reply))
+        return Weights(
+            trained.parameters - self.weights.parameters,
+            trained.statistics - self.weights.statistics,
+        )

@@ -1,0 +1,22 @@
+"""The task that this app trains. Replace its data and model with yours."""
+
+from torch import nn
+
+from sojourn import Config, Task
+from sojourn.tasks.datasets import fashion_mnist_sample
+
+
+def model() -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 32), nn.Tanh(), nn.Linear(32, 10))
+
+
+def build(config: Config) -> Task:
+    """Data is a pair of inputs and targets, or any torch Dataset that gives such pairs."""
+    sample = fashion_mnist_sample(config.task)
+    images, labels = sample.train.tensors()
+    owners = config.fleet.size
+    return Task(
+        model=model,
+        vehicles=[(images[owner::owners], labels[owner::owners]) for owner in range(owners)],
+        test=sample.test.tensors(),
+    )

@@ -1,0 +1,105 @@
+"""Any Flower strategy, given a scheduler, a deadline and screened replies."""
+
+import contextlib
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from flwr.app import ConfigRecord, Message
+from flwr.serverapp.strategy import Strategy
+
+from sojourn.errors import BadReplyError, RunFailedError
+from sojourn.flower_internals import LocalGrid
+from sojourn.strategies.dispatcher import Attempt
+from sojourn.strategies.event_strategy import Aggregate
+from sojourn.strategies.scheduled import Scheduled
+
+
+class Adopted(Scheduled):
+    """The strategy sees the scheduler's choice as its whole Grid, and samples from that."""
+
+    keeps_partial_work = False
+
+    def __init__(self, strategy: Strategy, *args: Any, seed: int = 0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.strategy, self._seed = strategy, seed
+        self.least_cohort = max(
+            getattr(strategy, name, 1) for name in ("min_available_nodes", "min_train_nodes")
+        )
+
+    def top_up(self, arrived: int) -> list[Message]:
+        planned = {attempt.vehicle: attempt for attempt in self._wait_for_cohort()}
+        if len(planned) < self.least_cohort:
+            return []  # Flower's sampling would sleep until more nodes came
+        current = self.round = replace(self.round, start_s=self.dispatcher.fleet.now())
+        config, grid = ConfigRecord(dict(current.config)), _Cohort(list(planned))
+        with _seeded_sampling(f"{self._seed} {current.number}"):
+            messages = list(
+                self.strategy.configure_train(current.number, current.arrays, config, grid)
+            )
+        nodes = {message.metadata.dst_node_id: message for message in messages}
+        if len(nodes) < len(messages) or not nodes.keys() <= planned.keys():
+            raise RunFailedError(f"{self._name} must send one message each to nodes of its Grid.")
+        return [self.summon(planned[node], message.content) for node, message in nodes.items()]
+
+    def gather(self, messages: Iterable[Message]) -> Iterator[Message]:
+        dispatcher, closes_s = self.dispatcher, self.round.start_s + self.window_s
+        dispatcher.send(messages)
+        yield from dispatcher.gather(len(dispatcher.flying), closes_s, batch=self.pull_batch)
+        dispatcher.recall()
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        if not (usable := [message for message, _ in self.screen(replies)]):
+            return None, None
+        arrays, metrics = self.strategy.aggregate_train(server_round, usable)
+        if arrays is None:
+            return None, metrics
+        try:  # Flower's strategies widen integers and floats; the model keeps its own types
+            return self.layout.record(self.layout.flatten(arrays)), metrics
+        except BadReplyError as error:
+            raise RunFailedError(f"{self._name} made an unusable model: {error}.") from None
+
+    @property
+    def _name(self) -> str:
+        return type(self.strategy).__name__
+
+    def _wait_for_cohort(self) -> list[Attempt]:
+        fleet, give_up_s = self.dispatcher.fleet, self.round.start_s + self.window_s
+        while True:
+            planned = self.plan(
+                max(self.round.cohort, self.least_cohort), fleet.now() + self.window_s
+            )
+            hopeless = (
+                fleet.ended or fleet.now() >= give_up_s or len(fleet.statuses()) >= fleet.size
+            )
+            if len(planned) >= self.least_cohort or hopeless:
+                return planned
+            fleet.wait_until(give_up_s)
+
+
+class _Cohort(LocalGrid):
+    def __init__(self, node_ids: list[int]) -> None:
+        super().__init__()
+        self._node_ids = node_ids
+
+    def get_node_ids(self) -> list[int]:
+        return list(self._node_ids)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RunFailedError(
+            "A strategy that sends messages of its own needs its own ServerApp, with MobileGrid."
+        )
+
+    push_messages = pull_messages = send_and_receive = _refuse
+
+
+@contextlib.contextmanager
+def _seeded_sampling(seed: str) -> Iterator[None]:
+    """Flower's strategies draw from the global generator."""
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)

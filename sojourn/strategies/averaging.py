@@ -1,0 +1,68 @@
+"""The one aggregation: replies become updates, which a strategy folds as they arrive."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+
+from flwr.app import Message, MetricRecord
+
+from sojourn.fleet import UNLIMITED_STEPS, Outcome
+from sojourn.strategies.dispatcher import Attempt
+from sojourn.strategies.event_strategy import Aggregate
+from sojourn.strategies.scheduled import Scheduled
+from sojourn.strategies.updates import Reply, Update, WeightedSum, shared_metrics
+from sojourn.weights import Vector, Weights
+
+
+class Averaging(Scheduled):
+    @abstractmethod
+    def change(self, updates: Iterator[Update]) -> Vector:
+        """What to add to the parameters. There is at least one update; read each once."""
+
+    def takes_unfinished(self) -> bool:
+        return self.keeps_partial_work
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        if not self.rounds:
+            raise RuntimeError("Call configure_train first: updates are relative to its model.")
+        statistics = WeightedSum(self.layout.statistic_count)
+        metrics: list[MetricRecord] = []
+        updates = self._updates(replies, statistics, metrics)
+        if (first := next(updates, None)) is None:
+            return None, None
+        parameters = self.round.weights.parameters + self.change(itertools.chain([first], updates))
+        self.version += 1
+        return (
+            self.layout.record(Weights(parameters, statistics.mean())),
+            self.train_metrics_aggr_fn(shared_metrics(metrics), self.weighted_by_key),
+        )
+
+    def _updates(
+        self, replies: Iterable[Message], statistics: WeightedSum, metrics: list[MetricRecord]
+    ) -> Iterator[Update]:
+        for message, reply in self.screen(replies):
+            update = self._update(message, reply)
+            if update.beta > 1 and not self.takes_unfinished():
+                self.dispatcher.reject(message, "it did not finish", Outcome.DEADLINE)
+                continue
+            statistics.add(reply.weights.statistics, reply.examples)
+            metrics.append(reply.metrics)
+            yield update
+
+    def _update(self, message: Message, reply: Reply) -> Update:
+        node = message.metadata.src_node_id
+        attempt = self.dispatcher.attempt_of(message) or Attempt(self.round.number, node)
+        attempt.steps, attempt.alpha = int(reply.steps or attempt.steps), 1.0
+        origin = self.rounds.get(attempt.round, self.round)
+        assigned = attempt.assignment.full_steps
+        full_steps = assigned if assigned < UNLIMITED_STEPS else self.full_steps
+        return Update(
+            base=origin.weights.parameters,
+            delta=reply.weights.parameters - origin.weights.parameters,
+            examples=reply.examples,
+            steps=reply.steps,
+            full_steps=reply.full_steps or full_steps,
+            staleness=self.version - origin.version,
+            metrics=reply.metrics,
+            attempt=attempt,
+        )

@@ -1,0 +1,54 @@
+"""FedHeRM's dynamic heterogeneity measure: w += Σ s·Δ / Σ s."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from sojourn import records
+from sojourn.strategies.averaging import Averaging
+from sojourn.strategies.updates import Reply, Update, WeightedSum, positive
+from sojourn.weighting import LEAST_SCORE, HeterogeneityMeasure
+from sojourn.weights import Vector
+
+
+class DHM(Averaging):
+    """Weighs by the score that `sojourn.client.dhm_mod` adds to a reply.
+
+    A reply without a score gets the one term that the server can work out, the update's norm.
+
+    use_norm, use_similarity, use_performance: the three terms.
+    norm_scale, reference: see `HeterogeneityMeasure`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        use_norm: bool = True,
+        use_similarity: bool = True,
+        use_performance: bool = True,
+        norm_scale: float = 1.0,
+        reference: Sequence[float] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if not norm_scale > 0:
+            raise ValueError(f"norm_scale must be positive, but is {norm_scale}")
+        used = (use_norm, use_similarity, use_performance)
+        weights = np.multiply(HeterogeneityMeasure.term_weights, used)
+        self.measure = HeterogeneityMeasure(norm_scale, tuple(weights), tuple(reference))
+
+    def node_config(self) -> dict[str, Any]:
+        return self.measure.to_config()
+
+    def check(self, reply: Reply) -> None:
+        positive(reply.metrics, records.DHM_SCORE, LEAST_SCORE, 1)
+
+    def change(self, updates: Iterator[Update]) -> Vector:
+        total = WeightedSum(self.layout.parameter_count)
+        for update in updates:
+            score = positive(update.metrics, records.DHM_SCORE)
+            total.add(
+                update.delta, score or self.measure.score(float(np.linalg.norm(update.delta)))
+            )
+        return total.mean()
