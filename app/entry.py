@@ -5,9 +5,10 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from sojourn.client.app import app as client_app  # noqa: F401
+from sojourn.client.app import app
 from sojourn.server.app import main
 
+client_app = app  # Flower looks for plain assignments
 server_app = ServerApp()
 
 

@@ -72,12 +72,13 @@ def _checked(pair: Pair, source: Path) -> Pair:
         raise InputError(f"{source} holds NaN or infinity.")
     if inputs.dtype != np.uint8 or inputs.ndim < 4:
         inputs = inputs.astype(np.float32).reshape(len(inputs), *inputs.shape[1:] or (1,))
+    is_table = targets.ndim == 2 and targets.shape[1] > 1
+    if is_table and np.isin(targets, (0, 1)).all() and (targets.sum(axis=1) == 1).all():
+        return inputs, targets.argmax(axis=1)  # one-hot
     if targets.dtype.kind == "f":
         return inputs, targets.astype(np.float32)
     if targets.size == len(targets):
         return inputs, targets.reshape(-1)
-    if targets.ndim == 2 and targets.dtype.kind in "iub" and (targets.sum(axis=1) == 1).all():
-        return inputs, targets.argmax(axis=1)  # one-hot
     raise InputError(f"{source} has labels of {targets.shape}; save numbers to predict as floats.")
 
 

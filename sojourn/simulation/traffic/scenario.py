@@ -4,9 +4,11 @@ import gzip
 import hashlib
 import math
 import re
+import subprocess
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
@@ -72,8 +74,17 @@ class Scenario:
 
     def check(self) -> None:
         """Load every route now. In a run, SUMO meets a broken one only when it falls due."""
-        load_only = ["--route-steps", "0", "--end", str(self.begin_s)]
-        programs.run("sumo", [*self.arguments(), *load_only], self.name, self.scratch)
+        command = [programs.program("sumo"), *self.arguments(), "--route-steps", "0", "--verbose"]
+        log = []
+        with subprocess.Popen(
+            command, cwd=self.scratch, stdout=PIPE, stderr=STDOUT, text=True, errors="replace"
+        ) as process:
+            for line in process.stdout or ():
+                if line.startswith("Loading done"):
+                    process.kill()
+                    return
+                log.append(line)
+        raise programs.failure(self.name, "".join(log))
 
     def fingerprint(self) -> str:
         """A hash of everything that decides the traffic, and not of where its files lie."""

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+from sojourn.radio.cells import Cells
+from sojourn.radio.channel import Channel, sight_probability, umi_path_loss_db, uniforms
+
+ORIGIN = Cells(np.zeros((1, 2)), 300.0)
+
+
+def test_umi_path_loss_at_100_m():
+    clear, blocked = umi_path_loss_db(np.array([100.0]), 5.9)
+    assert clear == pytest.approx(89.85, abs=0.01)  # 32.4 + 21·log(100.36) + 20·log(5.9)
+    assert blocked == pytest.approx(109.47, abs=0.01)  # 22.4 + 35.3·log(100.36) + 21.3·log(5.9)
+
+
+def test_clear_path_loss_falls_with_the_fourth_power_past_the_breakpoint():
+    clear, _ = umi_path_loss_db(np.array([1000.0, 2000.0]), 5.9)
+    assert clear[1] - clear[0] == pytest.approx(12.04, abs=0.01)
+
+
+def test_line_of_sight_probability():
+    assert sight_probability(np.array([5.0, 36.0])) == pytest.approx([1, 0.5 + 0.5 / np.e])
+
+
+def test_fading_keeps_the_mean_gain_and_is_rayleigh_when_blocked():
+    channel = Channel(ORIGIN, seed=1, shadowing=False)
+    gains = channel.gains(np.full((20000, 2), [100.0, 0.0]), np.arange(20000), tick=3)
+    relative = gains / channel.planning_gain(100)
+    assert relative.mean() == pytest.approx(1, abs=0.03)
+    assert (relative < 1).mean() == pytest.approx(1 - 1 / np.e, abs=0.01)
+
+
+def test_shadowing_has_the_standard_deviation_of_the_standard():
+    angles = np.linspace(0, 2 * np.pi, 4000)
+    ring_m = 2000 * np.column_stack([np.cos(angles), np.sin(angles)])
+    channel = Channel(ORIGIN, seed=1, fading=False)
+    offset_db = 10 * np.log10(
+        channel.gains(ring_m, np.arange(4000), 0) / channel.planning_gain(2000)
+    )
+    assert offset_db.std() == pytest.approx(7.82, rel=0.1)
+
+
+def test_a_trip_draws_the_same_numbers_whoever_else_draws():
+    assert (uniforms(1, np.array([5, -9, 7]), 2, 3)[1] == uniforms(1, np.array([-9]), 2, 3)).all()
