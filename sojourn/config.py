@@ -46,8 +46,12 @@ class TaskSettings(Section):
     image_size: int = setting(
         32, "Pixels a side that a folder's images are scaled to", ge=1, le=512
     )
-    model: Annotated[Literal["lenet", "cnn", "resnet18", "mlp"] | None, AnyCase] = setting(
-        None, "`lenet`, `cnn`, `resnet18` or `mlp`. Auto is the task's own"
+    model: Annotated[
+        Literal["lenet", "cnn", "resnet18", "gabor", "mlp", "linear"] | None, AnyCase
+    ] = setting(
+        None,
+        "`lenet`, `cnn`, `resnet18`, `gabor`, `mlp` or `linear`. "
+        "Auto is `gabor` for images under DP, `lenet` without, and else `mlp`",
     )
     partition: Annotated[Literal["dirichlet", "iid"], AnyCase] = setting(
         "dirichlet", "How the training data is shared out"
@@ -63,6 +67,10 @@ class FleetSettings(Section):
         100, "Number of data owners. Auto is 100, or what a user's task brings", ge=1, le=1_000_000
     )
     sample_ms: float = setting(7.0, "Median time to train on one sample with LeNet", gt=0)
+    private_slowdown: float = setting(2.0, "How much longer a DP-SGD step takes", ge=1)
+    assumed_examples: int = setting(
+        600, "Data size of a wrapped app whose replies hide theirs", ge=1
+    )
     sample_sigma: float = setting(0.8, "σ of that log-normal time across vehicles", ge=0, le=5)
 
 
@@ -165,11 +173,19 @@ class SchedulerSettings(Section):
 
 
 class PrivacySettings(Section):
-    enabled: bool = setting(False, "Not built yet")
+    enabled: bool = setting(True, "DP-SGD on every vehicle")
+    epsilon: float = setting(8.0, "ε per record, over a vehicle's life", gt=0)
+    delta: float = setting(1e-5, "δ of the same guarantee", gt=0, lt=1)
+    clip: float = setting(1.0, "Longest gradient of one record", gt=0)
+    turns: int | None = setting(
+        None, "Full turns that a budget is spread over. Auto is a little above a fair share", ge=1
+    )
 
 
 class SecureAggregationSettings(Section):
-    enabled: bool = setting(False, "Not built yet")
+    enabled: bool = setting(True, "The server sees only sums")
+    helpers: int = setting(2, "Stationary nodes, of which one must be honest", ge=2, le=16)
+    min_cohort: int = setting(5, "Fewer updates than this are never opened", ge=3)
 
 
 class Config(Section):
@@ -198,9 +214,3 @@ class Config(Section):
     scheduler: SchedulerSettings = SchedulerSettings()
     privacy: PrivacySettings = PrivacySettings()
     secure_aggregation: SecureAggregationSettings = SecureAggregationSettings()
-
-    @model_validator(mode="after")
-    def _only_what_is_built(self) -> Self:
-        if self.privacy.enabled or self.secure_aggregation.enabled:
-            raise ValueError("privacy and secure aggregation are not built yet")
-        return self

@@ -11,3 +11,7 @@ class RunFailedError(RuntimeError):
 
 class BadReplyError(ValueError):
     """One node's reply cannot be used. It costs that node its update and nothing more."""
+
+
+class RefusedError(Exception):
+    """A privacy guard said no. The text never depends on data, so it may leave the node."""

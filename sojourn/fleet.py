@@ -19,12 +19,19 @@ UNLIMITED_STEPS = 2**31 - 1
 class Clock(ABC):
     """Seconds since the run began. Only waiting moves virtual time; looking never does."""
 
+    ended: str | None = None  # why waiting can bring nothing more
+
     @abstractmethod
     def now(self) -> float: ...
 
     @abstractmethod
     def wait_until(self, time_s: float) -> None:
         """Wait until then, or return early on a reply, a loss or an arrival."""
+
+    def sleep(self, seconds: float) -> None:
+        until_s = self.now() + seconds
+        while self.now() < until_s and not self.ended:
+            self.wait_until(until_s)
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class VehicleStatus:
     position_m: Floats  # (vehicles, 2)
     velocity_mps: Floats  # (vehicles, 2)
     step_s: Floats
+    prepare_s: Floats  # between its last step and its upload, as for masking
     examples: Ints  # as declared; 0 where unknown
     full_steps: Ints  # S, the steps of all its epochs; UNLIMITED_STEPS where unknown
     steps_left: Ints  # in its privacy budget
@@ -54,6 +62,7 @@ class VehicleStatus:
             position_m=np.zeros((count, 2)),
             velocity_mps=np.zeros((count, 2)),
             step_s=np.zeros(count),
+            prepare_s=np.zeros(count),
             examples=np.zeros(count, np.int64),
             full_steps=unlimited,
             steps_left=unlimited,
@@ -124,7 +133,6 @@ class Fleet(Clock):
     cells: Cells
     band_hz: float
     overhead_s: float
-    ended: str | None = None  # why waiting can bring nothing more
 
     @property
     @abstractmethod
@@ -157,3 +165,15 @@ class Fleet(Clock):
     @abstractmethod
     def hurry(self, message_ids: Iterable[str]) -> None:
         """Ask for what these nodes have so far, where they can be interrupted."""
+
+    @abstractmethod
+    def stationary(self) -> list[int]:
+        """The nodes that do not drive off."""
+
+    @abstractmethod
+    def set_aside(self, node_ids: Iterable[int]) -> None:
+        """These stationary nodes do not train."""
+
+    @abstractmethod
+    def ask(self, messages: list[Message], timeout_s: float) -> list[Message]:
+        """An exchange with stationary nodes, while the vehicles work on."""

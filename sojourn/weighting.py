@@ -6,14 +6,21 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
+
+from sojourn import records
 
 Amplification = Literal["none", "sqrt", "full", "scheduled"]
 
 
-def amplification_factor(rule: Amplification, beta: float, cap: float, max_alpha: float) -> float:
-    """α of MR-VFL's Eq. 13: between 1 and β = S/s, from the steps really done."""
-    wanted = {"none": 1.0, "sqrt": math.sqrt(beta), "full": beta, "scheduled": cap}[rule]
-    return max(1.0, min(wanted, beta, max_alpha))
+def beta(steps: float | None, full_steps: float | None) -> float:
+    """The steps wanted over the steps done; 1 where either is unknown."""
+    return max(1.0, full_steps / steps) if steps and full_steps else 1.0
+
+
+def effective_steps(steps: float, momentum: float) -> float:
+    """The sum of the factors with which SGD with momentum applies its gradients."""
+    return float((steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum))
 
 
 LEAST_SCORE = 0.05
@@ -50,6 +57,10 @@ class HeterogeneityMeasure:
         mean = sum(weight * term for weight, term in known) / sum(weight for weight, _ in known)
         return max(LEAST_SCORE, mean)
 
+    def score_of(self, metrics: Mapping[str, Any], delta: NDArray[Any]) -> float:
+        """The node's own score, or else the one term that its update shows."""
+        return float(metrics.get(records.DHM_SCORE) or self.score(float(np.linalg.norm(delta))))
+
     def to_config(self) -> dict[str, Any]:
         return {"dhm": [float(x) for x in (self.norm_scale, *self.term_weights, *self.reference)]}
 
@@ -57,3 +68,42 @@ class HeterogeneityMeasure:
     def from_config(cls, config: Mapping[str, Any]) -> Self | None:
         values = config.get("dhm")
         return cls(values[0], tuple(values[1:4]), tuple(values[4:])) if values else None
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """A strategy's rule as data, so that a vehicle can apply it inside its mask."""
+
+    by: Literal["examples", "reports", "score"] = "examples"
+    examples_key: str = records.EXAMPLES
+    takes_unfinished: bool = True
+    amplification: Amplification = "none"
+    max_alpha: float = math.inf
+    momentum: float | None = None  # FedNova's: given, updates are divided by their work
+    measure: Sequence[float] = ()  # DHM's, for a reply without a score
+
+    @property
+    def planned_gain(self) -> float:
+        """The α that the encoding's range allows for."""
+        if self.amplification == "none":
+            return 1.0
+        return self.max_alpha if self.max_alpha < math.inf else 8.0
+
+    def weight(self, metrics: Mapping[str, Any], delta: NDArray[Any]) -> float:
+        if measure := HeterogeneityMeasure.from_config({"dhm": self.measure}):
+            return measure.score_of(metrics, delta)
+        return float(metrics.get(self.examples_key, 0)) if self.by == "examples" else 1.0
+
+    def alpha(self, steps: float | None, full_steps: float | None, cap: float) -> float:
+        """MR-VFL's Eq. 13: between 1 and β = S/s, from the steps really done."""
+        most = beta(steps, full_steps)
+        wanted = {"none": 1.0, "sqrt": math.sqrt(most), "full": most, "scheduled": cap}
+        return max(1.0, min(wanted[self.amplification], most, self.max_alpha))
+
+    def gain_and_work(
+        self, steps: float | None, full_steps: float | None, cap: float
+    ) -> tuple[float, float]:
+        if self.momentum is None:
+            return self.alpha(steps, full_steps, cap), 1.0
+        work = effective_steps(steps or full_steps or 1, self.momentum)
+        return 1 / work, work

@@ -44,6 +44,11 @@ class Layout:
             ends[is_statistic] = span.stop
             self._slots[name] = _Slot(tuple(array.shape), dtype, is_statistic, span)
         self.parameter_count, self.statistic_count = ends[False], ends[True]
+        statistics = [slot for slot in self._slots.values() if slot.is_statistic]
+        self.is_counter = np.repeat(
+            np.array([slot.dtype.kind != "f" for slot in statistics], bool),
+            [math.prod(slot.shape) for slot in statistics],
+        )
         floats = {slot.dtype for slot in self._slots.values() if not slot.is_statistic}
         self._dtype = np.result_type(np.float32, *floats)
 

@@ -106,10 +106,14 @@ def drives(x, speed):
     return lambda t: (x + speed * t, 0)
 
 
-def road(nodes, *paths, seconds=100, **settings):
+def road(nodes, *paths, seconds=100, stationary=0, **settings):
     settings = {key.replace("__", "."): value for key, value in settings.items()}
     return MobileGrid(
-        nodes, CALM | settings, min_vehicles=0, traffic=traffic(*paths, seconds=seconds)
+        nodes,
+        CALM | settings,
+        min_vehicles=0,
+        stationary=stationary,
+        traffic=traffic(*paths, seconds=seconds),
     )
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -88,3 +89,20 @@ def test_a_variant_differs_from_the_plain_app_by_five_lines_at_most(name):
 
     edits = SequenceMatcher(None, lines("plain"), lines(name)).get_opcodes()
     assert 0 < sum(max(b - a, d - c) for kind, a, b, c, d in edits if kind != "equal") <= 5
+
+
+def test_a_plain_app_is_masked_by_a_wrapper_and_a_mod(flwr_run, tmp_path):
+    app = shutil.copytree(ROOT / "examples/plain", tmp_path / "masked")
+    code = (app / "blobs.py").read_text()
+    for plain, masked in [
+        ("ClientApp()", "ClientApp(mods=[SecureAggregationMod(relayed_keys=True)])"),
+        ("strategy.start", "SecureAggregation(strategy, relayed_keys=True).start"),
+        ("import torch\n", "import torch\nfrom sojourn.client import SecureAggregationMod\n"),
+        ("import torch\n", "import torch\nfrom sojourn.strategies import SecureAggregation\n"),
+    ]:
+        code = code.replace(plain, masked)
+    (app / "blobs.py").write_text(code)
+    status, output = flwr_run(app, None, "--federation-config", "num-supernodes=5")
+    assert status == "finished:completed", output
+    assert "25 delivered" in output
+    assert float(re.search(r"Final accuracy: ([\d.]+)", output)[1]) > 0.9

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
-from torch import nn
 
 from sojourn.client.workload import Workload
+from sojourn.privacy.ledger import Ledger
 from sojourn.radio.cells import Ints
 
 
@@ -17,33 +18,55 @@ def even_batches(examples: int, epoch_steps: int, random: np.random.Generator) -
         yield from np.array_split(random.permutation(examples), epoch_steps)
 
 
-def make_optimizer(workload: Workload, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-    if workload.task.optimizer:
-        return workload.task.optimizer(parameters)
-    settings = workload.config.train
-    return torch.optim.SGD(parameters, settings.learning_rate, settings.momentum, fused=True)
+class Turn:
+    """Trains the workload's model in place, on one vehicle's data."""
 
+    def __init__(self, workload: Workload, vehicle: int, proximal_mu: float) -> None:
+        self._workload, self._vehicle, self._proximal_mu = workload, vehicle, proximal_mu
+        self._data, self._model = workload.data[vehicle], workload.model.train()
+        self._parameters = [p for p in self._model.parameters() if p.requires_grad]
+        self._anchors = [p.detach().clone() for p in self._parameters] if proximal_mu else []
+        settings = workload.config.train
+        sgd = partial(
+            torch.optim.SGD, lr=settings.learning_rate, momentum=settings.momentum, fused=True
+        )
+        self._optimizer = (workload.task.optimizer or sgd)(self._parameters)
 
-def train(
-    workload: Workload, vehicle: int, steps: int, random: np.random.Generator, proximal_mu: float
-) -> float:
-    """Train the workload's model in place, and return the mean loss."""
-    model, data = workload.model, workload.data[vehicle]
-    model.train()
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    anchors = [parameter.detach().clone() for parameter in parameters] if proximal_mu else []
-    optimizer = make_optimizer(workload, parameters)
-    batches = even_batches(len(data), int(workload.epoch_steps[vehicle]), random)
-    total_loss = torch.zeros((), device=workload.device)
-    for rows in itertools.islice(batches, steps):
-        inputs, targets = data.batch(rows, workload.device)
-        for parameter in parameters:
-            parameter.grad = None
-        loss = workload.task.loss(model(inputs), targets)
-        loss.backward()
-        for parameter, anchor in zip(parameters, anchors, strict=False):
+    def train(self, steps: int, random: np.random.Generator) -> float:
+        """Returns the mean loss."""
+        workload = self._workload
+        batches = even_batches(len(self._data), int(workload.epoch_steps[self._vehicle]), random)
+        total_loss = torch.zeros((), device=workload.device)
+        for rows in itertools.islice(batches, steps):
+            inputs, targets = self._data.batch(rows, workload.device)
+            for parameter in self._parameters:
+                parameter.grad = None
+            loss = workload.task.loss(self._model(inputs), targets)
+            loss.backward()
+            self._pull_back()
+            self._optimizer.step()
+            total_loss += loss.detach()
+        return total_loss.item() / steps
+
+    def train_privately(
+        self, steps: int, ledger: Ledger, cap: int, seeded: np.random.Generator | None
+    ) -> int:
+        """Returns the steps that the ledger granted."""
+        from sojourn.privacy.dpsgd import train_privately  # Opacus takes a second to import
+
+        workload = self._workload
+        batches = partial(self._data.batch, device=workload.device)
+        return train_privately(
+            *(self._model, self._optimizer, workload.task.loss, batches, len(self._data)),
+            *(ledger, steps),
+            clip=workload.config.privacy.clip,
+            cap=cap,
+            seeded=seeded,
+            before_step=self._pull_back,
+        )
+
+    def _pull_back(self) -> None:
+        """FedProx's proximal term."""
+        for parameter, anchor in zip(self._parameters, self._anchors, strict=False):
             if parameter.grad is not None:
-                parameter.grad.add_(parameter.detach() - anchor, alpha=proximal_mu)
-        optimizer.step()
-        total_loss += loss.detach()
-    return total_loss.item() / steps
+                parameter.grad.add_(parameter.detach() - anchor, alpha=self._proximal_mu)

@@ -1,5 +1,7 @@
 """A configuration's task, loaded once a process, and what it asks of each vehicle."""
 
+import copy
+import math
 from functools import cached_property
 
 import numpy as np
@@ -9,11 +11,17 @@ from flwr.app import UserConfig
 from sojourn import settings
 from sojourn.config import Config
 from sojourn.errors import InputError
+from sojourn.plugins import describe
+from sojourn.privacy.budget import Budget
+from sojourn.privacy.ledger import noisy_histogram
+from sojourn.privacy.noise import SeededNoise
 from sojourn.radio.cells import Floats, Ints
 from sojourn.seeds import stream
 from sojourn.tasks import catalogue, cost
 from sojourn.tasks.labels import evenness
 from sojourn.tasks.prepared import PreparedTask
+
+TURN_SLACK = 1.1  # over a fair share of turns, for lost updates and vehicles that are seldom near
 
 
 class Workload:
@@ -27,6 +35,7 @@ class Workload:
                 f"fleet.size is {config.fleet.size}, but the task has {len(self.data)} vehicles."
             )
         self.config = settings.load(config, {"fleet.size": len(self.data)})
+        self.converted = self._make_private() if config.privacy.enabled else []
         self.relative_cost = cost.relative_to_lenet(self.model, self.data[0])
         self.model.to(self.device)
 
@@ -36,7 +45,22 @@ class Workload:
 
     @cached_property
     def epoch_steps(self) -> Ints:
-        return -(-self.examples // self.config.train.batch_size)
+        sizes = self.examples
+        if self.config.privacy.enabled:  # one sample rate for all, and so one calibration
+            sizes = np.full(len(sizes), round(sizes.mean()))
+        return -(-sizes // self.config.train.batch_size)
+
+    @cached_property
+    def budget(self) -> Budget | None:
+        config, privacy = self.config, self.config.privacy
+        if not privacy.enabled:
+            return None
+        fair_share = config.rounds * config.round.vehicles / config.fleet.size
+        turns = privacy.turns or min(config.rounds, math.ceil(TURN_SLACK * fair_share))
+        steps, rate = turns * int(self.full_steps[0]), 1 / int(self.epoch_steps[0])
+        return Budget.calibrate(
+            privacy.epsilon, privacy.delta, rate, steps, bool(self.task.classes)
+        )
 
     @cached_property
     def full_steps(self) -> Ints:
@@ -49,7 +73,38 @@ class Workload:
     @cached_property
     def quality(self) -> Floats:
         counts = self.task.label_counts
-        return np.ones(len(self.data)) if counts is None else evenness(counts)
+        if counts is None:
+            return np.ones(len(self.data))
+        if not self.budget:
+            return evenness(counts)
+        noises = map(SeededNoise, map(self.histogram_stream, range(len(counts))))
+        pairs = zip(counts, noises, strict=True)
+        return evenness(
+            np.array([noisy_histogram(row, self.budget, noise) for row, noise in pairs])
+        )
+
+    def histogram_stream(self, vehicle: int) -> np.random.Generator:
+        """Beacon and ledger both draw from this, so that a histogram is released only once."""
+        return stream(self.config.seed, "histogram", vehicle)
+
+    def _make_private(self) -> list[str]:
+        from sojourn.privacy import clipping, conversion  # Opacus takes a second to import
+
+        inputs, targets = self.task.test.batch(np.arange(3) % len(self.task.test))
+        try:
+            with torch.random.fork_rng(devices=[]):
+                converted = conversion.convert(self.model)
+                conversion.check(self.model)
+                trial = copy.deepcopy(self.model)
+                if conversion.mixes_samples(trial, inputs):
+                    raise ValueError("one sample's output depends on the others in its batch")
+                clipping.clipped_sum(trial, self.task.loss, inputs, targets, 1.0)
+        except Exception as error:
+            raise InputError(
+                f"DP-SGD cannot train this task ({describe(error)}). "
+                "Change its model, or set privacy.enabled=false."
+            ) from error
+        return converted
 
 
 _loaded: list[tuple[UserConfig, Workload]] = []  # the latest only; forked workers inherit it

@@ -54,7 +54,9 @@ class Offer:
 
     @cached_property
     def transfer_s(self) -> Floats:
-        return 2 * self.overhead_s + self.model_bits / self.vehicles.download_bps + self.air_s
+        """All of a turn but its steps."""
+        download_s = self.model_bits / self.vehicles.download_bps
+        return 2 * self.overhead_s + download_s + self.vehicles.prepare_s + self.air_s
 
     @cached_property
     def required_steps(self) -> Ints:

@@ -9,11 +9,14 @@ from typing import Any
 from flwr.serverapp.strategy import Strategy
 
 from sojourn import plugins, strategies
+from sojourn.client.workload import Workload
 from sojourn.config import Config
 from sojourn.errors import InputError
+from sojourn.privacy.keys import Roster
 from sojourn.scheduler import Greedy, Random, Scheduler
 from sojourn.seeds import stream
 from sojourn.strategies.adopted import Adopted
+from sojourn.strategies.event_strategy import EventStrategy
 from sojourn.strategies.scheduled import Scheduled
 
 STRATEGIES: dict[str, type[Scheduled]] = {
@@ -27,6 +30,7 @@ STRATEGIES: dict[str, type[Scheduled]] = {
     "fadas": strategies.FADAS,
     "port": strategies.Port,
 }
+UPDATE_RANGE = 16.0
 # Sampling arguments under which a Flower strategy takes all of the scheduler's choice.
 _TAKE_ALL = {"fraction_train": 1.0, "min_train_nodes": 1, "min_available_nodes": 1}
 
@@ -48,6 +52,32 @@ def build_strategy(config: Config) -> Scheduled:
     if not isinstance(stock, Strategy):
         raise InputError(f"strategy.name: {name} does not make a flwr.serverapp.strategy.Strategy.")
     return Adopted(stock, seed=config.seed, **shared)
+
+
+def protect(strategy: Scheduled, workload: Workload, roster: Roster | None) -> EventStrategy:
+    if roster is None:
+        return strategy
+    config, budget = workload.config, workload.budget
+    for key, value in (
+        ("round.vehicles", config.round.vehicles),
+        ("fleet.size", config.fleet.size),
+    ):
+        if value < roster.min_cohort:
+            raise InputError(
+                f"{key} is {value}, below secure-aggregation.min-cohort={roster.min_cohort}. "
+                "Raise it, or set secure-aggregation.enabled=false."
+            )
+    largest, rule = int(workload.examples.max()), strategy.weighting()
+    deviation = 0.0
+    if budget:
+        # Weighed by size, every vehicle's noise is as large as the largest one's.
+        examples = largest if rule and rule.by == "examples" else int(workload.examples.min())
+        step = config.train.learning_rate / (1 - config.train.momentum)
+        noise = budget.noise * config.privacy.clip / (budget.sample_rate * examples)
+        deviation = step * noise * math.sqrt(workload.full_steps[0])
+    return strategies.SecureAggregation(
+        strategy, roster, max_weight=largest, update_range=UPDATE_RANGE + 6 * deviation
+    )
 
 
 def deadline_s(config: Config) -> float:

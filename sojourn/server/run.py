@@ -1,6 +1,7 @@
 """The round loop, on whichever Grid does the real work."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,8 +16,10 @@ from sojourn.server import assembly
 from sojourn.server.folder import RunFolder, check_free
 from sojourn.server.summary import STOP_REASONS, Summary
 from sojourn.simulation import MobileGrid
+from sojourn.simulation.enrolment import Enrolment
 from sojourn.simulation.hosted import HostedOwners
 from sojourn.strategies import EarlyStopping
+from sojourn.strategies.dispatcher import log
 from sojourn.tasks.examples import Examples
 from sojourn.tasks.state import load_arrays, to_arrays
 
@@ -34,7 +37,11 @@ class Run:
         assembly.build_strategy(config)  # a wrong name is found before the data is loaded
         self.workload = load_workload(config)
         config = self.config = self.workload.config
-        self._strategy = assembly.build_strategy(config)
+        self._enrolment, self._inner = Enrolment(self.workload), assembly.build_strategy(config)
+        self._strategy = assembly.protect(self._inner, self.workload, self._enrolment.roster)
+        self._budget = self.workload.budget  # calibrated before any worker is forked
+        for replaced, count in Counter(self.workload.converted).items():
+            log.warning("For DP-SGD, replaced the model's %s (%d layers).", replaced, count)
         stopping, self._early_stopping = config.early_stopping, None
         if stopping.patience:
             if self.workload.task.validation is None:
@@ -48,7 +55,7 @@ class Run:
         self._last_failure = ""
 
     def execute(self, workers: Grid, on_round: OnRound | None = None) -> Summary:
-        owners = HostedOwners(workers, self.workload)
+        owners = self._owners = HostedOwners(workers, self.workload, self._enrolment)
         with MobileGrid(workers, self.config, min_vehicles=0, owners=owners) as grid:
             self._strategy.bind(grid, max(TIMEOUT_S, assembly.deadline_s(self.config)))
             folder, stop_reason = RunFolder(self.config, self.workload.task.metrics), "error"
@@ -74,6 +81,8 @@ class Run:
             stop_reason = grid.ended or ("completed" if number == config.rounds else None)
             if not stop_reason and arrays is not None and self._has_converged():
                 stop_reason = "early-stopping"
+            if not stop_reason and self._is_spent():
+                stop_reason = "privacy-budget"
             if stop_reason:
                 strategy.finish()
 
@@ -104,6 +113,21 @@ class Run:
             self._scores = self._evaluate(self.workload.task.test)
         return self._scores
 
+    def _is_spent(self) -> bool:
+        """Whether too few vehicles have steps left to make a round."""
+        if not self._budget or self._strategy.dispatcher.unsettled:
+            return False
+        needed = self._owners.full_steps
+        if self._inner.keeps_partial_work:
+            needed = needed.clip(max=self.config.scheduler.least_steps)
+        return int((self._owners.steps_left >= needed).sum()) < self._inner.least_cohort
+
+    def _epsilon(self) -> float | None:
+        """The largest over the vehicles."""
+        if (budget := self._budget) is None:
+            return None
+        return budget.epsilon_after(budget.steps - int(self._owners.steps_left.min()))
+
     def _has_converged(self) -> bool:
         validation, stopping = self.workload.task.validation, self._early_stopping
         return bool(stopping and validation and stopping.should_stop(self._evaluate(validation)))
@@ -125,13 +149,15 @@ class Run:
             scheduled=self._scheduled,
             delivered=outcomes[Outcome.DELIVERED],
             outcomes={str(outcome): count for outcome, count in outcomes.most_common()},
-            epsilon=None,
+            epsilon=self._epsilon(),
             stop_reason=stop_reason,
         )
 
     def _diagnosis(self, summary: Summary) -> str:
         if self._last_failure:
             cause = f"The last failure was {self._last_failure}"
+        elif Outcome.BELOW_COHORT in summary.outcomes:
+            cause = "No round got as many updates as secure-aggregation.min-cohort"
         elif summary.scheduled:
             cause = f"All were lost: {self._strategy.dispatcher.tally()}"
         elif summary.stop_reason != "completed":

@@ -10,6 +10,7 @@ STOP_REASONS = {
     "traffic-ended": "the traffic ended",
     "too-few-vehicles": "too few vehicles came into coverage",
     "early-stopping": "the validation loss stopped falling",
+    "privacy-budget": "the fleet's privacy budget is spent",
     "interrupted": "it was interrupted",
     "error": "of an error",
 }
@@ -34,7 +35,10 @@ class Summary:
         fields = asdict(self)
         del fields["folder"]
         packages = ("sojourn", "flwr", "torch", "numpy", "eclipse-sumo")
-        return fields | {"versions": {name: version(name) for name in packages}}
+        return fields | {
+            "seeded_noise": self.epsilon is not None,
+            "versions": {name: version(name) for name in packages},
+        }
 
     def describe(self) -> str:
         lost = ", ".join(f"{n} {name}" for name, n in self.outcomes.items() if name != "delivered")
@@ -50,4 +54,8 @@ class Summary:
             lines += [
                 f"{name:10} {value:.4g}" for name, value in scores.items() if value is not None
             ]
+        if self.epsilon is not None:
+            lines.append(
+                f"Privacy    ε ≤ {self.epsilon:.2f} for every vehicle (seeded, simulated noise)"
+            )
         return "\n".join([*lines, f"Results    {self.folder}"])

@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 
 from sojourn import records
 from sojourn.config import Config
+from sojourn.errors import InputError
 from sojourn.fleet import UNLIMITED_STEPS
 from sojourn.flower_internals import error_reply
 from sojourn.simulation.owners import Work, bits, wait_for_nodes
@@ -21,18 +22,22 @@ SETTLE_S = 0.25
 
 
 class ForeignOwners:
-    def __init__(self, grid: Grid, config: Config) -> None:
+    def __init__(self, grid: Grid, config: Config, stationary: int) -> None:
         self._grid = grid
         self._epochs = config.train.epochs if "epochs" in config.train.model_fields_set else 1
-        size = config.fleet.size if "size" in config.fleet.model_fields_set else None
+        size = config.fleet.size + stationary if "size" in config.fleet.model_fields_set else None
         count, seen = len(wait_for_nodes(grid, size or 1)), 0
         while size is None and seen != count:  # until no more are registering
             time.sleep(SETTLE_S)
             seen, count = count, len(list(grid.get_node_ids()))
         # Node ids are random, but a simulation registers its nodes in the order of their data.
         nodes = sorted(grid.get_nodes(), key=lambda node: (node.registered_at, node.node_id))[:size]
-        count = len(nodes)
-        self.node_ids = np.array([node.node_id for node in nodes], np.uint64)
+        if (count := len(nodes) - stationary) < 1:
+            raise InputError(f"stationary={stationary} leaves none of {len(nodes)} nodes to drive.")
+        self.stationary = [node.node_id for node in nodes[count:]]
+        self.prepare_samples = 0.0
+        self._assumed_examples = config.fleet.assumed_examples
+        self.node_ids = np.array([node.node_id for node in nodes[:count]], np.uint64)
         self.examples = np.zeros(count, np.int64)
         self.step_samples = np.full(count, float(config.train.batch_size))
         self.full_steps = np.full(count, UNLIMITED_STEPS)
@@ -48,6 +53,9 @@ class ForeignOwners:
             self._run(wave)
             waiting = [m for m in waiting if m.metadata.message_id not in self._replies]
         return [self._work(owner, message) for owner, message in zip(owners, messages, strict=True)]
+
+    def ask(self, messages: Sequence[Message]) -> list[Message]:
+        return list(self._grid.send_and_receive(messages))
 
     def shorten(self, message_id: str, steps: int) -> None:
         raise NotImplementedError("this work has no steps to stop after")
@@ -95,4 +103,4 @@ class ForeignOwners:
             self.full_steps[owner] = max(1, said[records.FULL_STEPS])
         if records.STEPS in said:
             return Work(said[records.STEPS] * self.step_samples[owner], bits(reply.content))
-        return Work(examples * self._epochs, bits(reply.content))
+        return Work((examples or self._assumed_examples) * self._epochs, bits(reply.content))

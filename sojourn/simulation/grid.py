@@ -13,7 +13,7 @@ import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from sojourn import settings
+from sojourn import masked_round, settings
 from sojourn.errors import RunFailedError
 from sojourn.fleet import Assignment, Ending, Fleet, Outcome, VehicleStatus
 from sojourn.flower_internals import LocalGrid, set_message_id
@@ -29,6 +29,8 @@ from sojourn.simulation.traffic.sources import CAR_PARK_M, open_traffic
 
 PATIENCE_S = 3600.0  # for enough vehicles, where the traffic never ends
 FLOWER_SLEEP_S = 1.0
+BACKHAUL_BPS = 1e9
+HELPER_REPORT_S, HELPER_BPS = 1e-3, 8e9  # a helper's time: per report, and to expand its mask
 
 
 class MobileGrid(LocalGrid, Fleet):
@@ -40,6 +42,7 @@ class MobileGrid(LocalGrid, Fleet):
     config: a mapping of dotted keys, a Config or a TOML file; as `{"traffic.source": "highway"}`.
     min_vehicles: at the start and after each `send_and_receive`, time passes until this many
         are in coverage, since Flower's strategies cannot wait on a virtual clock.
+    stationary: how many of the nodes stand beside the road, as helpers for SecureAggregation.
     owners: by default, each node of `grid` is one vehicle.
     """
 
@@ -51,12 +54,13 @@ class MobileGrid(LocalGrid, Fleet):
         config: settings.Settings = None,
         *,
         min_vehicles: int = 2,
+        stationary: int = 0,
         owners: Owners | None = None,
         traffic: Traffic | None = None,
     ) -> None:
         super().__init__(grid)
         config = settings.load(config)
-        self._owners = owners or ForeignOwners(grid, config)
+        self._owners = owners or ForeignOwners(grid, config, stationary)
         fleet = config.fleet.model_copy(update={"size": len(self._owners.node_ids)})
         config = config.model_copy(update={"fleet": fleet})
         self._index = {node: index for index, node in enumerate(self._owners.node_ids.tolist())}
@@ -142,6 +146,7 @@ class MobileGrid(LocalGrid, Fleet):
             position_m=position_m,
             velocity_mps=velocity_mps,
             step_s=owners.step_samples[rows] * hardware.sample_s[rows],
+            prepare_s=owners.prepare_samples * hardware.sample_s[rows],
             examples=owners.examples[rows],
             full_steps=owners.full_steps[rows],
             steps_left=owners.steps_left[rows],
@@ -171,12 +176,13 @@ class MobileGrid(LocalGrid, Fleet):
             arrays = tuple(map(id, message.content.array_records.values()))
             message_id, assignment = message.metadata.message_id, Assignment.of(message)
             self._work[message_id] = work
+            samples = work.samples + self._owners.prepare_samples
             self._timeline.start(
                 Job(
                     id=message_id,
                     trip=trip,
                     download_bits=bits(message.content),
-                    compute_s=work.samples * float(self._hardware.sample_s[owner]),
+                    compute_s=samples * float(self._hardware.sample_s[owner]),
                     upload_bits=work.reply_bits,
                     radio_hz=float(self._hardware.bandwidth_hz[owner]),
                     power_w=float(self._hardware.power_w[owner]),
@@ -220,6 +226,21 @@ class MobileGrid(LocalGrid, Fleet):
             elif message_id in self._answered:
                 del self._answered[message_id]
                 self._owners.abandon(message_id, began_training=True)
+
+    def stationary(self) -> list[int]:
+        return self._owners.stationary
+
+    def set_aside(self, node_ids: Iterable[int]) -> None:
+        """Stationary nodes are never on the road."""
+
+    def ask(self, messages: list[Message], timeout_s: float) -> list[Message]:
+        replies = self._owners.ask(messages)
+        sent = max((bits(message.content) for message in messages), default=0)
+        received = max((bits(r.content) for r in replies if not r.has_error()), default=0)
+        reports = len(masked_round.fields_of(messages[0]).get("headers", ())) if messages else 0
+        work_s = reports * (HELPER_REPORT_S + received / HELPER_BPS)
+        self.sleep(2 * self.overhead_s + (sent + received) / BACKHAUL_BPS + work_s)
+        return replies
 
     def hurry(self, message_ids: Iterable[str]) -> None:
         for message_id in message_ids:

@@ -32,8 +32,12 @@ class Owners(Protocol):
     full_steps: Ints
     steps_left: Ints
     quality: Floats
+    prepare_samples: float  # the time of masking, in the same unit
+    stationary: list[int]  # nodes beside the road, which are not among `node_ids`
 
     def begin(self, owners: Sequence[int], messages: Sequence[Message]) -> list[Work]: ...
+
+    def ask(self, messages: Sequence[Message]) -> list[Message]: ...
 
     def shorten(self, message_id: str, steps: int) -> None: ...
 

@@ -11,6 +11,7 @@ from sojourn.strategies.fednova import FedNova
 from sojourn.strategies.growth import Growth
 from sojourn.strategies.port import Port
 from sojourn.strategies.ruan import Ruan
+from sojourn.strategies.secure_aggregation import SecureAggregation
 
 __all__ = [
     "AVFL",
@@ -24,4 +25,5 @@ __all__ = [
     "Growth",
     "Port",
     "Ruan",
+    "SecureAggregation",
 ]

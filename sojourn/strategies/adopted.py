@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from flwr.app import ConfigRecord, Message
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp import strategy as flower
+from flwr.serverapp.exception import AggregationError
 from flwr.serverapp.strategy import Strategy
 
 from sojourn.errors import BadReplyError, RunFailedError
@@ -14,6 +17,16 @@ from sojourn.flower_internals import LocalGrid
 from sojourn.strategies.dispatcher import Attempt
 from sojourn.strategies.event_strategy import Aggregate
 from sojourn.strategies.scheduled import Scheduled
+from sojourn.weighting import Weighting
+
+_NEED_ONLY_THE_MEAN = (
+    flower.FedAvg,
+    flower.FedAvgM,
+    flower.FedProx,
+    flower.FedAdam,
+    flower.FedYogi,
+    flower.FedAdagrad,
+)
 
 
 class Adopted(Scheduled):
@@ -21,12 +34,13 @@ class Adopted(Scheduled):
 
     keeps_partial_work = False
 
-    def __init__(self, strategy: Strategy, *args: Any, seed: int = 0, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.strategy, self._seed = strategy, seed
-        self.least_cohort = max(
-            getattr(strategy, name, 1) for name in ("min_available_nodes", "min_train_nodes")
+    def __init__(self, strategy: Strategy, seed: int | None = None, **kwargs: Any) -> None:
+        names = ("weighted_by_key", "arrayrecord_key", "configrecord_key", "min_available_nodes")
+        super().__init__(
+            **{n: getattr(strategy, n) for n in names if hasattr(strategy, n)} | kwargs
         )
+        self.strategy, self._seed = strategy, seed
+        self.least_cohort = _least(strategy, "min_train_nodes")
 
     def top_up(self, arrived: int) -> list[Message]:
         planned = {attempt.vehicle: attempt for attempt in self._wait_for_cohort()}
@@ -34,13 +48,13 @@ class Adopted(Scheduled):
             return []  # Flower's sampling would sleep until more nodes came
         current = self.round = replace(self.round, start_s=self.dispatcher.fleet.now())
         config, grid = ConfigRecord(dict(current.config)), _Cohort(list(planned))
-        with _seeded_sampling(f"{self._seed} {current.number}"):
+        with _seeded_sampling(None if self._seed is None else f"{self._seed} {current.number}"):
             messages = list(
                 self.strategy.configure_train(current.number, current.arrays, config, grid)
             )
         nodes = {message.metadata.dst_node_id: message for message in messages}
         if len(nodes) < len(messages) or not nodes.keys() <= planned.keys():
-            raise RunFailedError(f"{self._name} must send one message each to nodes of its Grid.")
+            raise RunFailedError(f"{self.name} must send one message each to nodes of its Grid.")
         return [self.summon(planned[node], message.content) for node, message in nodes.items()]
 
     def gather(self, messages: Iterable[Message]) -> Iterator[Message]:
@@ -52,17 +66,48 @@ class Adopted(Scheduled):
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         if not (usable := [message for message, _ in self.screen(replies)]):
             return None, None
-        arrays, metrics = self.strategy.aggregate_train(server_round, usable)
+        try:
+            arrays, metrics = self.strategy.aggregate_train(server_round, usable)
+        except AggregationError as error:
+            raise RunFailedError(f"{self.name} cannot aggregate: {error}") from None
         if arrays is None:
             return None, metrics
         try:  # Flower's strategies widen integers and floats; the model keeps its own types
             return self.layout.record(self.layout.flatten(arrays)), metrics
         except BadReplyError as error:
-            raise RunFailedError(f"{self._name} made an unusable model: {error}.") from None
+            raise RunFailedError(f"{self.name} made an unusable model: {error}.") from None
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        idle = self.idle_nodes(grid)
+        if len(idle) < _least(self.strategy, "min_evaluate_nodes"):
+            return []
+        return self.strategy.configure_evaluate(server_round, arrays, config, _Cohort(idle))
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return self.strategy.aggregate_evaluate(server_round, replies)
+
+    def summary(self) -> None:
+        self.strategy.summary()
+
+    def weighting(self) -> Weighting | None:
+        stock = next(
+            kind for kind in type(self.strategy).__mro__ if kind.__module__.startswith("flwr.")
+        )
+        return (
+            Weighting(examples_key=self.weighted_by_key) if stock in _NEED_ONLY_THE_MEAN else None
+        )
 
     @property
-    def _name(self) -> str:
+    def name(self) -> str:
         return type(self.strategy).__name__
+
+    @property
+    def sampler(self) -> flower.FedAvg:
+        return self.strategy if isinstance(self.strategy, flower.FedAvg) else self
 
     def _wait_for_cohort(self) -> list[Attempt]:
         fleet, give_up_s = self.dispatcher.fleet, self.round.start_s + self.window_s
@@ -76,6 +121,10 @@ class Adopted(Scheduled):
             if len(planned) >= self.least_cohort or hopeless:
                 return planned
             fleet.wait_until(give_up_s)
+
+
+def _least(strategy: Strategy, argument: str) -> int:
+    return max(getattr(strategy, name, 1) for name in ("min_available_nodes", argument))
 
 
 class _Cohort(LocalGrid):
@@ -95,7 +144,7 @@ class _Cohort(LocalGrid):
 
 
 @contextlib.contextmanager
-def _seeded_sampling(seed: str) -> Iterator[None]:
+def _seeded_sampling(seed: str | None) -> Iterator[None]:
     """Flower's strategies draw from the global generator."""
     state = random.getstate()
     random.seed(seed)

@@ -28,11 +28,14 @@ class Asynchronous(Averaging):
         dispatcher = self.dispatcher
         # A node that has just failed would likely fail again, and keep the round open for ever.
         failed = [a.vehicle for a in dispatcher.finished if a.outcome is Outcome.FAILED]
+        asked = [a.vehicle for a in dispatcher.enlisted if self.once_a_round]
         places = self.round.cohort - len(dispatcher.unsettled)
         deadline_s = dispatcher.fleet.now() + self.window_s
-        return [self.summon(attempt) for attempt in self.plan(places, deadline_s, failed)]
+        return [self.summon(attempt) for attempt in self.plan(places, deadline_s, failed + asked)]
 
     def gather(self, messages: Iterable[Message]) -> Iterator[Message]:
         self.dispatcher.send(messages)
-        give_up_s = self.round.start_s + self.timeout_s
-        yield from self.dispatcher.gather(self.buffer_size, give_up_s, self.top_up)
+        yield from self.more(self.buffer_size)
+
+    def more(self, count: int) -> Iterator[Message]:
+        return self.dispatcher.gather(count, self.round.start_s + self.timeout_s, self.top_up)

@@ -11,6 +11,7 @@ from sojourn.strategies.dispatcher import Attempt
 from sojourn.strategies.event_strategy import Aggregate
 from sojourn.strategies.scheduled import Scheduled
 from sojourn.strategies.updates import Reply, Update, WeightedSum, shared_metrics
+from sojourn.weighting import beta
 from sojourn.weights import Vector, Weights
 
 
@@ -42,7 +43,7 @@ class Averaging(Scheduled):
     ) -> Iterator[Update]:
         for message, reply in self.screen(replies):
             update = self._update(message, reply)
-            if update.beta > 1 and not self.takes_unfinished():
+            if beta(update.steps, update.full_steps) > 1 and not self.takes_unfinished():
                 self.dispatcher.reject(message, "it did not finish", Outcome.DEADLINE)
                 continue
             statistics.add(reply.weights.statistics, reply.examples)

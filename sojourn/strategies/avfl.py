@@ -12,7 +12,7 @@ import numpy as np
 
 from sojourn.strategies.averaging import Averaging
 from sojourn.strategies.updates import Update, WeightedSum
-from sojourn.weighting import Amplification, amplification_factor
+from sojourn.weighting import Amplification, Weighting
 from sojourn.weights import Vector
 
 
@@ -41,13 +41,21 @@ class AVFL(Averaging):
         self.amplification, self.max_alpha = amplification, max_alpha
         self.server_momentum = server_momentum
 
+    def weighting(self) -> Weighting:
+        return Weighting(
+            examples_key=self.weighted_by_key,
+            amplification=self.amplification,
+            max_alpha=self.max_alpha,
+        )
+
     def change(self, updates: Iterator[Update]) -> Vector:
-        total = WeightedSum(self.layout.parameter_count)
+        total, rule = WeightedSum(self.layout.parameter_count), self.weighting()
         for update in updates:
-            cap = update.attempt.assignment.alpha_cap
-            alpha = amplification_factor(self.amplification, update.beta, cap, self.max_alpha)
-            total.add(update.delta, update.examples, gain=alpha)
-            update.attempt.alpha = alpha
+            attempt = update.attempt
+            attempt.alpha = rule.alpha(
+                update.steps, update.full_steps, attempt.assignment.alpha_cap
+            )
+            total.add(update.delta, update.examples, gain=attempt.alpha)
         velocity = total.mean() + self.server_momentum * self.memory.get("velocity", np.zeros(1))
         self.memory["velocity"] = velocity
         return velocity

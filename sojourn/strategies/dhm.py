@@ -8,7 +8,7 @@ import numpy as np
 from sojourn import records
 from sojourn.strategies.averaging import Averaging
 from sojourn.strategies.updates import Reply, Update, WeightedSum, positive
-from sojourn.weighting import LEAST_SCORE, HeterogeneityMeasure
+from sojourn.weighting import LEAST_SCORE, HeterogeneityMeasure, Weighting
 from sojourn.weights import Vector
 
 
@@ -44,11 +44,11 @@ class DHM(Averaging):
     def check(self, reply: Reply) -> None:
         positive(reply.metrics, records.DHM_SCORE, LEAST_SCORE, 1)
 
+    def weighting(self) -> Weighting:
+        return Weighting(by="score", measure=self.measure.to_config()["dhm"])
+
     def change(self, updates: Iterator[Update]) -> Vector:
         total = WeightedSum(self.layout.parameter_count)
         for update in updates:
-            score = positive(update.metrics, records.DHM_SCORE)
-            total.add(
-                update.delta, score or self.measure.score(float(np.linalg.norm(update.delta)))
-            )
+            total.add(update.delta, self.measure.score_of(update.metrics, update.delta))
         return total.mean()

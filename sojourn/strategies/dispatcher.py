@@ -26,6 +26,7 @@ class Attempt:
     choice: Choice = UNSCHEDULED
     predicted_sojourn_s: float = math.inf
     examples: int = 0  # as declared
+    reports: int = 1  # more where it stands in for an opened batch
     steps: int = 0
     alpha: float | None = None
     message_id: str | None = None
@@ -49,6 +50,7 @@ class Dispatcher:
         self.flying: dict[str, Attempt] = {}
         self.enlisted: list[Attempt] = []  # in this round
         self.finished: list[Attempt] = []  # in this round
+        self.held: list[Attempt] = []  # uploaded, in a batch that is not yet open
         self._round = 0
         self._arrived: list[Attempt] = []
         self._by_message: dict[str, Attempt] = {}
@@ -128,6 +130,21 @@ class Dispatcher:
         else:
             attempt.reason = reason
             self._finish(attempt, outcome)
+
+    def hold(self, attempt: Attempt) -> None:
+        self._finish(attempt, Outcome.DELIVERED)
+        self.finished.remove(attempt)
+        self.held.append(attempt)
+
+    def release(self, attempts: list[Attempt], outcome: Outcome, reason: str = "") -> None:
+        self.held = [attempt for attempt in self.held if attempt not in attempts]
+        for attempt in attempts:
+            attempt.reason = reason
+            self._finish(attempt, outcome)
+        self.finished += attempts
+
+    def stand_in(self, message_id: str, attempt: Attempt) -> None:
+        self._by_message[message_id] = attempt
 
     def recall(self) -> None:
         """Close the barrier on everyone who is still at work."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from sojourn.strategies.asynchronous import Asynchronous
 from sojourn.strategies.updates import Update, WeightedSum
+from sojourn.weighting import Weighting
 from sojourn.weights import Vector
 
 
@@ -28,10 +29,13 @@ class FADAS(Asynchronous):
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
         self.memory = {name: np.zeros(1) for name in ("mean", "square", "largest_square")}
 
+    def weighting(self) -> Weighting:
+        return Weighting(by="reports", takes_unfinished=False)
+
     def change(self, updates: Iterator[Update]) -> Vector:
         total, delay = WeightedSum(self.layout.parameter_count), 0
         for update in updates:
-            total.add(update.delta, 1)
+            total.add(update.delta, update.attempt.reports)
             delay = max(delay, update.staleness)
         delta, memory = total.mean(), self.memory
         memory["mean"] = self.beta_1 * memory["mean"] + (1 - self.beta_1) * delta

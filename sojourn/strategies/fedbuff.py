@@ -5,6 +5,7 @@ from typing import Any
 
 from sojourn.strategies.asynchronous import Asynchronous
 from sojourn.strategies.updates import Update, WeightedSum
+from sojourn.weighting import Weighting
 from sojourn.weights import Vector
 
 
@@ -15,8 +16,11 @@ class FedBuff(Asynchronous):
         super().__init__(*args, **kwargs)
         self.server_learning_rate = server_learning_rate
 
+    def weighting(self) -> Weighting:
+        return Weighting(by="reports", takes_unfinished=False)
+
     def change(self, updates: Iterator[Update]) -> Vector:
         total = WeightedSum(self.layout.parameter_count)
         for update in updates:
-            total.add(update.delta, (1 + update.staleness) ** -0.5)
+            total.add(update.delta, update.attempt.reports / (1 + update.staleness) ** 0.5)
         return total.total * (self.server_learning_rate / self.buffer_size)

@@ -5,12 +5,8 @@ from typing import Any
 
 from sojourn.strategies.averaging import Averaging
 from sojourn.strategies.updates import Update, WeightedSum
+from sojourn.weighting import Weighting
 from sojourn.weights import Vector
-
-
-def effective_steps(steps: float, momentum: float) -> float:
-    """The sum of the factors with which SGD with momentum applies its gradients."""
-    return float((steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum))
 
 
 class FedNova(Averaging):
@@ -23,10 +19,13 @@ class FedNova(Averaging):
         super().__init__(*args, **kwargs)
         self.local_momentum = local_momentum
 
+    def weighting(self) -> Weighting:
+        return Weighting(examples_key=self.weighted_by_key, momentum=self.local_momentum)
+
     def change(self, updates: Iterator[Update]) -> Vector:
         total, weighted_work = WeightedSum(self.layout.parameter_count), 0.0
         for update in updates:
-            work = effective_steps(update.steps or update.full_steps or 1, self.local_momentum)
-            total.add(update.delta, update.examples, gain=1 / work)
+            gain, work = self.weighting().gain_and_work(update.steps, update.full_steps, cap=1)
+            total.add(update.delta, update.examples, gain)
             weighted_work += update.examples * work
         return total.mean() * (weighted_work / total.weight)

@@ -24,6 +24,7 @@ class PlainFleet(Fleet):
         self._began_s = time.monotonic()
         # A node cannot be interrupted, so it stays busy until it answers even if recalled.
         self._busy: dict[str, int] = {}
+        self._aside: set[int] = set()
         self._recalled: set[str] = set()
         self._replies: dict[str, Message] = {}
         self._endings: list[Ending] = []
@@ -43,10 +44,11 @@ class PlainFleet(Fleet):
 
     @property
     def size(self) -> int:
-        return len(list(self._grid.get_node_ids()))
+        return len({*self._grid.get_node_ids()} - self._aside)
 
     def statuses(self) -> VehicleStatus:
-        return VehicleStatus.alike(sorted({*self._grid.get_node_ids()} - {*self._busy.values()}))
+        free = {*self._grid.get_node_ids()} - self._aside - {*self._busy.values()}
+        return VehicleStatus.alike(sorted(free))
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         messages = list(messages)
@@ -79,6 +81,26 @@ class PlainFleet(Fleet):
 
     def hurry(self, message_ids: Iterable[str]) -> None:
         """Flower gives a node one message at a time, so there is only waiting."""
+
+    def stationary(self) -> list[int]:
+        return sorted(self._grid.get_node_ids())
+
+    def set_aside(self, node_ids: Iterable[int]) -> None:
+        self._aside.update(node_ids)
+
+    def ask(self, messages: list[Message], timeout_s: float) -> list[Message]:
+        give_up_s = self.now() + timeout_s
+        # Two messages at once to a simulated node would lose an update of its state.
+        nodes = {message.metadata.dst_node_id for message in messages} - self._aside
+        while nodes & {*self._busy.values()} and self.now() < give_up_s:
+            self.wait_until(give_up_s)
+        ids = self.push_messages(messages)
+        while any(i in self._busy for i in ids) and self.now() < give_up_s:
+            self.wait_until(give_up_s)
+        replies = self.pull_messages([i for i in ids if i in self._replies])
+        self._endings = [ending for ending in self._endings if ending.message_id not in ids]
+        self.recall(ids)
+        return replies
 
     def _poll(self) -> bool:
         replies = list(self._grid.pull_messages(list(self._busy))) if self._busy else []

@@ -5,21 +5,29 @@ The shares p are of everyone scheduled, so a lost update makes the step smaller.
 
 from collections.abc import Iterator
 
+from sojourn.fleet import Outcome
 from sojourn.strategies.averaging import Averaging
 from sojourn.strategies.updates import Update, WeightedSum
+from sojourn.weighting import Weighting, beta
 from sojourn.weights import Vector
 
 
 class Ruan(Averaging):
+    def weighting(self) -> Weighting:
+        return Weighting(examples_key=self.weighted_by_key, amplification="full")
+
     def change(self, updates: Iterator[Update]) -> Vector:
-        total, arrived = WeightedSum(self.layout.parameter_count), set()
+        total, arrived, reports = WeightedSum(self.layout.parameter_count), set(), 0
         for update in updates:
-            update.attempt.alpha = update.beta
-            total.add(update.delta, update.examples, gain=update.beta)
-            arrived.add(update.attempt.vehicle)
+            attempt = update.attempt
+            attempt.alpha = beta(update.steps, update.full_steps)
+            total.add(update.delta, update.examples, gain=attempt.alpha)
+            arrived.add(attempt)
+            reports += attempt.reports
         # Nodes without beacons declare no size, so the missing are taken to be like the others.
-        typical = total.weight / len(arrived)
-        missing = [
-            a.examples or typical for a in self.dispatcher.enlisted if a.vehicle not in arrived
-        ]
-        return total.total / (total.weight + sum(missing))
+        missing = sum(
+            attempt.examples or total.weight / reports
+            for attempt in self.dispatcher.enlisted
+            if attempt not in arrived and attempt.outcome is not Outcome.DELIVERED
+        )
+        return total.total / (total.weight + missing)

@@ -10,13 +10,14 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from sojourn import records
-from sojourn.errors import BadReplyError
+from sojourn.errors import BadReplyError, InputError
 from sojourn.scheduler import Random, Scheduler
 from sojourn.strategies.dispatcher import Attempt, log
 from sojourn.strategies.early_stopping import EarlyStopping
 from sojourn.strategies.event_strategy import EventStrategy
 from sojourn.strategies.recruiter import Call, Recruiter
 from sojourn.strategies.updates import Reply, read_metrics, read_reply, shared_metrics
+from sojourn.weighting import Weighting
 from sojourn.weights import Layout, Vector, Weights
 
 PULL_BITS = 2**31  # of replies held at once
@@ -50,6 +51,8 @@ class Scheduled(EventStrategy, FedAvg):
     """
 
     keeps_partial_work: ClassVar[bool] = True
+    least_cohort = 1
+    once_a_round = False  # binds asynchronous strategies; the others never ask twice
 
     def __init__(
         self,
@@ -76,6 +79,14 @@ class Scheduled(EventStrategy, FedAvg):
         self.memory: dict[str, Vector] = {}  # what an optimiser on the server carries on
         self.version = 0  # how often the model has changed
 
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def weighting(self) -> Weighting | None:
+        """How a vehicle weighs its update inside a mask; None if single updates are needed."""
+        return None
+
     def check(self, reply: Reply) -> None:
         """Raise BadReplyError for a reply that this strategy in particular cannot use."""
 
@@ -92,7 +103,7 @@ class Scheduled(EventStrategy, FedAvg):
     ) -> Iterable[Message]:
         self.bind(grid)
         self.dispatcher.begin_round(server_round)
-        self.dispatcher.fleet.wait_for_vehicles(self._least_nodes())
+        cohort = self.cohort_of(server_round)
         self.layout = Layout(arrays)
         self.round = Round(
             number=server_round,
@@ -101,11 +112,13 @@ class Scheduled(EventStrategy, FedAvg):
                 {**config, **self.node_config(), records.SERVER_ROUND: server_round}
             ),
             start_s=self.dispatcher.fleet.now(),
-            cohort=self._cohort(server_round),
+            cohort=cohort,
             weights=self.layout.flatten(arrays),
             version=self.version,
         )
-        answered = {attempt.round for attempt in self.dispatcher.unsettled}
+        answered = {
+            attempt.round for attempt in (*self.dispatcher.unsettled, *self.dispatcher.held)
+        }
         self.rounds = {n: past for n, past in self.rounds.items() if n in answered}
         self.rounds[server_round] = self.round
         return self.top_up(0)
@@ -131,12 +144,9 @@ class Scheduled(EventStrategy, FedAvg):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """As FedAvg, but among idle nodes: waiting for the others would undo the barrier."""
         if self.fraction_evaluate == 0:
             return []
-        self.bind(grid)
-        busy = {attempt.vehicle for attempt in self.dispatcher.unsettled}
-        idle = [n for n in self.dispatcher.fleet.statuses().node_id.tolist() if n not in busy]
+        idle = self.idle_nodes(grid)
         count = max(int(len(idle) * self.fraction_evaluate), self.min_evaluate_nodes)
         config[records.SERVER_ROUND] = server_round
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
@@ -155,6 +165,12 @@ class Scheduled(EventStrategy, FedAvg):
         if not metrics:
             return None
         return self.evaluate_metrics_aggr_fn(shared_metrics(metrics), self.weighted_by_key)
+
+    def idle_nodes(self, grid: Grid) -> list[int]:
+        """Only these evaluate: waiting for the others would undo the barrier."""
+        self.bind(grid)
+        busy = {attempt.vehicle for attempt in self.dispatcher.unsettled}
+        return [n for n in self.dispatcher.fleet.statuses().node_id.tolist() if n not in busy]
 
     def plan(self, places: int, deadline_s: float, barred: Collection[int] = ()) -> list[Attempt]:
         current = self.round
@@ -194,13 +210,34 @@ class Scheduled(EventStrategy, FedAvg):
     def window_s(self) -> float:
         return self.deadline_s or self.timeout_s
 
-    def _least_nodes(self) -> int:
-        by_fraction = self.cohort is None
-        return max(self.min_available_nodes, self.min_train_nodes if by_fraction else 1)
+    def cohort_of(self, server_round: int) -> int:
+        """How many nodes the round asks. Waits until there are enough to begin."""
+        fleet, cohort = self.dispatcher.fleet, self.cohort
+        fleet.wait_for_vehicles(
+            max(self.min_available_nodes, 1 if cohort else self.min_train_nodes)
+        )
+        if cohort is None:
+            in_reach = len(fleet.statuses()) if fleet.virtual else fleet.size
+            cohort = max(int(in_reach * self.fraction_train), self.min_train_nodes)
+        return max(cohort if isinstance(cohort, int) else cohort(server_round), self.least_cohort)
 
-    def _cohort(self, server_round: int) -> int:
-        if self.cohort is not None:
-            return self.cohort if isinstance(self.cohort, int) else self.cohort(server_round)
-        fleet = self.dispatcher.fleet
-        in_reach = len(fleet.statuses()) if fleet.virtual else fleet.size
-        return max(int(in_reach * self.fraction_train), self.min_train_nodes)
+    def check_cohort(self, minimum: int) -> None:
+        """Refuse settings under which no round could ever get this many replies."""
+        self.cohort_of(1)
+        nodes = self.dispatcher.fleet.size
+        limits = {"the number of nodes": nodes, "close_at": self.close_at or nodes}
+        if self.cohort is None:
+            sampled = max(int(nodes * self.sampler.fraction_train), self.sampler.min_train_nodes)
+            limits["fraction_train"] = sampled
+        elif isinstance(self.cohort, int):
+            limits["cohort"] = self.cohort
+        for name, limit in limits.items():
+            if limit < minimum:
+                raise InputError(
+                    f"A masked round needs {minimum} replies, but {name} allows {limit}."
+                )
+
+    @property
+    def sampler(self) -> FedAvg:
+        """The strategy whose sampling arguments count."""
+        return self

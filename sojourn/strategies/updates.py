@@ -1,7 +1,9 @@
 """A checked reply, and the streaming sum that every strategy aggregates with."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from flwr.app import Message, MetricRecord, RecordDict
@@ -34,11 +36,6 @@ class Update:
     metrics: MetricRecord
     attempt: Attempt
 
-    @property
-    def beta(self) -> float:
-        """The steps wanted over the steps done; 1 where either is unknown."""
-        return max(1.0, self.full_steps / self.steps) if self.steps and self.full_steps else 1.0
-
 
 def read_metrics(message: Message, weighted_by_key: str) -> tuple[MetricRecord, float]:
     """A reply's metrics and its weight. Raises BadReplyError."""
@@ -64,14 +61,14 @@ def read_reply(message: Message, layout: Layout, weighted_by_key: str) -> Reply:
 
 
 def positive(
-    metrics: MetricRecord, key: str, least: float = math.ulp(0), most: float = LARGEST_COUNT
+    metrics: Mapping[str, Any], key: str, least: float = math.ulp(0), most: float = LARGEST_COUNT
 ) -> float | None:
     value = metrics.get(key)
     if value is None:
         return None
     if isinstance(value, list) or not least <= value <= most:
         raise BadReplyError(f"its metric {key!r} is {value}")
-    return value
+    return float(value)
 
 
 def shared_metrics(metrics: list[MetricRecord]) -> list[RecordDict]:

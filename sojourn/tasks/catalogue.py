@@ -51,7 +51,7 @@ def federate(splits: datasets.Splits, config: Config) -> Task:
         groups = partition.groups_of(train.all_targets().numpy())
         shares = partition.dirichlet(groups, vehicles, settings.dirichlet_alpha, random)
     shape = tuple(train.inputs.shape[1:])
-    model = settings.model or models.default_for(shape)
+    model = settings.model or models.default_for(shape, config.privacy.enabled)
     return Task(
         model=partial(models.build, model, shape, splits.outputs),
         vehicles=[train.subset(rows) for rows in shares],

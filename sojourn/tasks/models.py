@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from sojourn.errors import InputError
 
@@ -45,6 +46,23 @@ def resnet18(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), *_head(512, classes))
 
 
+def linear(shape: Shape, outputs: int) -> nn.Module:
+    return nn.Sequential(*_head(math.prod(shape), outputs))
+
+
+def gabor(shape: Shape, classes: int) -> nn.Module:
+    """A linear classifier on fixed edge filters, for training under noise.
+
+    Noise grows with the weights that are trained, so features that need no training beat
+    learned ones at small budgets (Tramèr and Boneh, 2021).
+    """
+    features = _EdgeEnergy(shape[0])
+    classifier = nn.Linear(features(torch.zeros(1, *shape)).numel(), classes)
+    for parameter in classifier.parameters():
+        nn.init.zeros_(parameter)
+    return nn.Sequential(features, nn.Flatten(), classifier)
+
+
 def mlp(shape: Shape, outputs: int) -> nn.Module:
     return nn.Sequential(*_head(math.prod(shape), 128, 64, outputs))
 
@@ -54,6 +72,8 @@ MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "cnn": cnn,
     "resnet18": resnet18,
     "mlp": mlp,
+    "linear": linear,
+    "gabor": gabor,
 }
 
 
@@ -61,15 +81,45 @@ def is_image(shape: Shape) -> bool:
     return len(shape) == 3 and min(shape[1:]) >= LEAST_IMAGE_SIDE
 
 
-def default_for(shape: Shape) -> str:
-    return "lenet" if is_image(shape) else "mlp"
+def default_for(shape: Shape, private: bool) -> str:
+    if not is_image(shape):
+        return "mlp"
+    return "gabor" if private else "lenet"
 
 
 def build(name: str, shape: Shape, classes: int) -> nn.Module:
-    if name != "mlp" and not is_image(shape):
+    if name not in ("mlp", "linear") and not is_image(shape):
         raise InputError(f"task.model {name} needs images, but the inputs have the shape {shape}.")
     model = MODELS[name](shape, classes)
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+
+class _EdgeEnergy(nn.Module):
+    """The local strength of edges in each direction, and the local brightness."""
+
+    DIRECTIONS = 6
+    RADIUS, WIDTH = 2, 1.2  # of a filter and of its Gaussian window, in pixels
+    FREQUENCY = 1.5  # radians a pixel
+    SCALE = 2.0  # suits the default learning rate and clip
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        offsets = torch.arange(-self.RADIUS, self.RADIUS + 1.0)
+        y, x = torch.meshgrid(offsets, offsets, indexing="ij")
+        window = torch.exp(-(x**2 + y**2) / (2 * self.WIDTH**2))
+        angles = torch.arange(self.DIRECTIONS)[:, None, None] * math.pi / self.DIRECTIONS
+        phase = self.FREQUENCY * (x * angles.cos() + y * angles.sin())
+        waves = torch.cat([phase.cos(), phase.sin()])
+        # Less their mean, so that a flat patch gives nothing.
+        waves = waves - (waves * window).sum(dim=(1, 2), keepdim=True) / window.sum()
+        filters = (waves * window)[:, None].repeat(1, channels, 1, 1) / channels
+        self.filters = nn.Buffer(filters, persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        even, odd = functional.conv2d(images, self.filters, None, 2, self.RADIUS).chunk(2, dim=1)
+        edges = functional.avg_pool2d((even * even + odd * odd).sqrt(), 2)
+        brightness = functional.adaptive_avg_pool2d(images, (edges.shape[2], edges.shape[3]))
+        return self.SCALE * functional.instance_norm(torch.cat([edges, brightness], dim=1))
 
 
 class _Residual(nn.Module):

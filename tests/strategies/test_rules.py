@@ -21,8 +21,7 @@ from sojourn.strategies import (
     Port,
     Ruan,
 )
-from sojourn.strategies.fednova import effective_steps
-from sojourn.weighting import HeterogeneityMeasure, jensen_shannon
+from sojourn.weighting import HeterogeneityMeasure, effective_steps, jensen_shannon
 from tests.stage import Nodes, adds, answer, arrays, drives, road, stands, values
 
 UNEVEN = adds(1.0, examples=1, num_steps=10), adds(2.0, examples=3, num_steps=40)

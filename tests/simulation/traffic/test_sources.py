@@ -34,7 +34,8 @@ def scenario(tmp_path):
     (folder / "a.sumocfg").write_text(
         '<configuration><n v="a.net.xml"/><r v="a.rou.xml"/><a v="a.add.xml"/><begin v="25200"/>'
         '<step-length v="0.5"/><log v="log.txt"/><fcd-output v="fcd.xml"/>'
-        '<fcd-output.geo v="true"/><device.fcd.probability v="0"/><remote-port v="1"/></configuration>'
+        '<fcd-output.geo v="true"/><device.fcd.probability v="0"/>'
+        '<remote-port v="1"/></configuration>'
     )
     return folder / "a.sumocfg"
 

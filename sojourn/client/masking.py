@@ -1,0 +1,138 @@
+"""The node's side of secure aggregation: a vehicle masks its update, a helper opens batches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
+
+from sojourn import masked_round, records
+from sojourn.client.node import vault_of
+from sojourn.client.trained import Received, arrays_of, is_training, metrics_of
+from sojourn.errors import BadReplyError, RefusedError
+from sojourn.fleet import UNLIMITED_STEPS, Assignment, config_of
+from sojourn.flower_internals import error_reply
+from sojourn.masked_round import MaskedRound
+from sojourn.privacy import helper, keys, report
+from sojourn.privacy.encoding import Words
+from sojourn.privacy.vault import Vault
+
+_LAST_REPORT = "last-report"
+
+
+@dataclass(frozen=True)
+class SecureAggregationMod:
+    """With this mod outermost, no update leaves the node unmasked.
+
+    vault: the vault's file, where the node's own configuration names none.
+    relayed_keys: trust the helpers' keys as the server relays them. With no vault, keys then
+        live in `Context.state`. This protects only against a server that is merely curious.
+    simulated: the vault is in `Context.state`, and no round is ever asked for twice.
+    """
+
+    vault: str | None = None
+    relayed_keys: bool = False
+    simulated: bool = False
+
+    def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        kind = masked_round.fields_of(message).get(masked_round.REQUEST)
+        if not is_training(message):
+            return call_next(message, context)
+        try:
+            vault = vault_of(context, self.vault, self.relayed_keys or self.simulated)
+            with vault.transaction() as entries:
+                authority = entries.get(keys.PINNED_AUTHORITY)
+            if authority is None and not self.relayed_keys:
+                raise RefusedError(
+                    "the node pins no authority, and has not opted in to relayed keys"
+                )
+            if kind == masked_round.HELLO:
+                return Message(_hello(vault, authority), reply_to=message)
+            if kind == masked_round.OPEN:
+                return Message(_open(vault, message), reply_to=message)
+            return self._report(vault, authority, message, context, call_next)
+        except (RefusedError, BadReplyError) as error:
+            return error_reply(message, str(error))
+
+    def _report(
+        self,
+        vault: Vault,
+        authority: bytes | None,
+        message: Message,
+        context: Context,
+        call_next: ClientAppCallable,
+    ) -> Message:
+        terms = MaskedRound.from_config(config_of(message))
+        terms.roster.check(authority)
+        if authority is None:
+            keys.vehicle_key(vault)
+        binding = terms.context(arrays_of(message))
+        with vault.transaction() as entries:
+            secret, certificate = entries.get(keys.VEHICLE_KEY), entries.get(keys.CERTIFICATE)
+            last = entries.get(_LAST_REPORT) or b""
+        if secret is None:
+            raise RefusedError("the node has no vehicle's key")
+        if last.startswith(binding):
+            return _reply(message, terms, last[len(binding) :])
+
+        received, assignment = Received.of(message), Assignment.of(message)
+        reply = call_next(message, context)
+        if reply.has_error():
+            return reply
+        words, steps = _encode(terms, received, assignment, reply)
+        header = report.mask(words, binding, terms.roster, secret, certificate or keys.UNSIGNED)
+        packed = steps.to_bytes(4) + header.to_bytes() + words.tobytes()
+        if not self.simulated:
+            with vault.transaction() as entries:
+                entries[_LAST_REPORT] = binding + packed
+        return _reply(message, terms, packed)
+
+
+secure_aggregation_mod = SecureAggregationMod()
+
+
+def _encode(
+    terms: MaskedRound, received: Received, assignment: Assignment, reply: Message
+) -> tuple[Words, int]:
+    change, rule = received.change_in(reply), terms.weighting
+    said: Any = metrics_of(reply)
+    steps = said.get(records.STEPS, 0)
+    assigned = assignment.full_steps if assignment.full_steps < UNLIMITED_STEPS else None
+    full_steps = said.get(records.FULL_STEPS) or assigned
+    if not 0 <= steps < UNLIMITED_STEPS:
+        raise RefusedError(f"its metric {records.STEPS!r} is no count")
+    if not rule.takes_unfinished and 0 < steps < (full_steps or 0):
+        raise RefusedError("it did not finish")
+    gain, work = rule.gain_and_work(steps, full_steps, assignment.alpha_cap)
+    vector = masked_round.to_vector(received.layout, change, gain, work)
+    # Rounding needs no secrecy. Seeded from the update, it leaves a simulation repeatable.
+    random = np.random.default_rng(int(vector[:4096].view(np.uint32).sum()))
+    weight = rule.weight(said, change.parameters)
+    return terms.encoding.encode(vector, weight, random), int(steps)
+
+
+def _reply(message: Message, terms: MaskedRound, packed: bytes) -> Message:
+    end = 4 + report.Header.size(len(terms.roster.helpers))
+    content = masked_round.content(
+        {"header": packed[4:end]}, np.frombuffer(packed, "<u4", offset=end)
+    )
+    if steps := int.from_bytes(packed[:4]):  # timing shows as much
+        content[records.METRICS] = MetricRecord({records.STEPS: steps})
+    return Message(content, reply_to=message)
+
+
+def _hello(vault: Vault, authority: bytes | None) -> RecordDict:
+    with vault.transaction() as entries:
+        may_help = authority is None or entries.get(keys.HELPER_KEY) is not None
+    return masked_round.content({"helper": keys.helper_key(vault) if may_help else b""})
+
+
+def _open(vault: Vault, message: Message) -> RecordDict:
+    asked = masked_round.fields_of(message)
+    try:
+        roster = keys.Roster.from_json(asked["roster"])
+        total = helper.open_batch(vault, roster, asked["context"], asked["headers"], asked["slots"])
+    except RefusedError as error:
+        return masked_round.content({"refused": str(error)})
+    return masked_round.content({}, total)

@@ -1,0 +1,1 @@
+"""Differential privacy and the cryptography of secure aggregation. No Flower in here."""

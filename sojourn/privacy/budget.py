@@ -1,0 +1,81 @@
+"""The terms of a lifetime budget, and their ε by Opacus's PRV accountant."""
+
+import bisect
+import math
+import warnings
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from sojourn.errors import InputError
+
+LEAST_EPSILON, MOST_EPSILON = 0.05, 1000.0  # the accountant cannot resolve a budget outside these
+MOST_NOISE = 1e4
+HISTOGRAM_SHARE = 0.2  # the label histogram is released as if it alone had this share of ε
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Frozen for life: with σ and q fixed, counting steps is sound however they were chosen."""
+
+    epsilon: float
+    delta: float
+    sample_rate: float  # q
+    noise: float  # σ, in units of the clipping norm
+    steps: int
+    histogram_noise: float | None = None  # σ of one release of the label counts, if reserved
+
+    @classmethod
+    def calibrate(
+        cls, epsilon: float, delta: float, sample_rate: float, steps: int, histogram: bool = False
+    ) -> "Budget":
+        """The least noise, to 1%, with which `steps` steps stay within ε."""
+        if not (LEAST_EPSILON <= epsilon <= MOST_EPSILON and 1e-12 <= delta < 1 and steps >= 1):
+            raise InputError(
+                f"privacy.epsilon must lie in [{LEAST_EPSILON}, {MOST_EPSILON:g}], "
+                "and privacy.delta in [1e-12, 1), for at least one step."
+            )
+        classical = math.sqrt(2 * math.log(1.25 / delta)) / epsilon
+        histogram_noise = max(1.0, classical / HISTOGRAM_SHARE) if histogram else None
+
+        def terms(noise: float) -> Budget:
+            return cls(epsilon, delta, sample_rate, noise, steps, histogram_noise)
+
+        low, high = 0.0, max(1.0, classical * sample_rate * math.sqrt(steps))
+        while terms(high).epsilon_after(steps) > epsilon:
+            low, high = high, 2 * high
+            if high > MOST_NOISE:
+                raise InputError(f"No noise keeps {steps} steps within privacy.epsilon={epsilon}.")
+        while high - low > 0.01 * high and high > _LEAST_NOISE:
+            middle = (max(low, high / 2) + high) / 2
+            within = terms(middle).epsilon_after(steps) <= epsilon
+            low, high = (low, middle) if within else (middle, high)
+        return terms(high)
+
+    def epsilon_after(self, steps: int) -> float:
+        history = [(self.noise, self.sample_rate, steps)] if steps else []
+        history += [(self.histogram_noise, 1.0, 1)] if self.histogram_noise else []
+        return _epsilon(tuple(history), self.delta) if history else 0.0
+
+    def steps_within(self, epsilon: float, delta: float) -> int:
+        """The cap under a stricter ε or δ than the budget's own."""
+        if epsilon >= self.epsilon and delta >= self.delta:
+            return self.steps
+        stricter = replace(self, delta=delta)
+        return bisect.bisect_right(range(1, self.steps + 1), epsilon, key=stricter.epsilon_after)
+
+
+_LEAST_NOISE = 0.4  # below it the accountant's grid outgrows memory
+
+
+@lru_cache(maxsize=1024)
+def _epsilon(history: tuple[tuple[float, float, int], ...], delta: float) -> float:
+    from opacus.accountants import PRVAccountant  # loads torch
+
+    accountant = PRVAccountant()
+    accountant.history = list(history)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the rough bound that only sizes its grid
+        try:
+            return float(accountant.get_epsilon(delta))
+        except RuntimeError:  # too large to resolve
+            return math.inf

@@ -1,0 +1,101 @@
+"""DP-SGD (Abadi et al., 2016) on Opacus's optimizer, paid for from a ledger."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from opacus.optimizers import DPOptimizer
+from torch import Tensor, nn
+
+from sojourn.privacy import conversion
+from sojourn.privacy.clipping import Loss, clipped_sum
+from sojourn.privacy.ledger import Ledger
+from sojourn.privacy.noise import Noise, noise_for
+
+CHUNK = 128  # samples whose gradients are held at once
+
+Batches = Callable[[NDArray[np.int64]], tuple[Tensor, Tensor]]
+
+
+class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
+    """Opacus's optimizer, given sums that are already clipped, and noise that can be secure."""
+
+    accumulated_iterations = 1
+
+    def __init__(self, optimizer: torch.optim.Optimizer, noise: Noise, **settings: Any) -> None:
+        super().__init__(optimizer, **settings)
+        self._noise = noise
+
+    def accumulate(self, sums: dict[Tensor, Tensor]) -> None:
+        for parameter in self.params:
+            if (part := sums.get(parameter)) is not None:
+                before = parameter.summed_grad
+                parameter.summed_grad = part if before is None else before.add_(part)
+
+    def add_noise(self) -> None:
+        deviation = self.noise_multiplier * self.max_grad_norm
+        for parameter in self.params:
+            drawn = torch.from_numpy(self._noise.normal(parameter.numel())).to(parameter)
+            # In the parameter's own memory order, on which fused optimizers rely.
+            strides = torch.empty_like(parameter, device="meta").stride()
+            parameter.grad = drawn.as_strided(parameter.shape, strides).mul_(deviation)
+            if parameter.summed_grad is not None:
+                parameter.grad.add_(parameter.summed_grad)
+            parameter.summed_grad = None
+
+    def pre_step(self, closure: Any = None) -> bool:
+        self.add_noise()
+        self.scale_grad()
+        if self.step_hook:
+            self.step_hook(self)
+        return True
+
+
+def train_privately(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loss: Loss,
+    batches: Batches,
+    records: int,
+    ledger: Ledger,
+    steps: int,
+    *,
+    clip: float = 1.0,
+    cap: int | None = None,
+    seeded: np.random.Generator | None = None,
+    before_step: Callable[[], None] | None = None,
+) -> int:
+    """Charge the ledger, take the steps that it grants, and return their number.
+
+    batches: the inputs and targets of the given rows, out of `records`.
+    cap: a lifetime number of steps below the budget's own.
+    seeded: makes a simulation repeatable.
+    before_step: may add to the noised gradients what does not depend on the data.
+    """
+    model.train()
+    conversion.check(model)
+    account, noise = ledger.account(), noise_for(ledger.vault, seeded)
+    budget = account.budget
+    private = PrivateOptimizer(
+        optimizer,
+        noise,
+        noise_multiplier=budget.noise,
+        max_grad_norm=clip,
+        expected_batch_size=budget.sample_rate * account.examples,
+    )
+    if before_step:
+        private.attach_step_hook(lambda _: before_step())
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    granted = ledger.charge(steps, cap)
+    for _ in range(granted):
+        rows = np.flatnonzero(noise.uniform(records) < budget.sample_rate)
+        for chunk in np.array_split(rows, math.ceil(len(rows) / CHUNK)) if len(rows) else ():
+            private.accumulate(clipped_sum(model, loss, *batches(chunk), clip))
+            # A buffer that followed the data would carry it out, with no noise on it.
+            for name, buffer in model.named_buffers():
+                buffer.copy_(buffers[name])
+        private.step()  # an empty batch too
+    return granted

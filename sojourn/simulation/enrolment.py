@@ -1,0 +1,41 @@
+"""A simulation's fresh fleet: each node's keys and ledger, made when it is first needed."""
+
+from flwr.app import RecordDict
+
+from sojourn.client.node import state_vault
+from sojourn.client.workload import Workload
+from sojourn.privacy import keys
+from sojourn.privacy.ledger import Ledger
+from sojourn.privacy.vault import MemoryVault
+
+
+class Enrolment:
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self.states: dict[int, RecordDict] = {}
+        self.helpers: list[int] = []
+        self.roster: keys.Roster | None = None
+        config, masks = workload.config, workload.config.secure_aggregation
+        if masks.enabled:
+            self._authority = keys.Authority(MemoryVault())
+            self.helpers = [config.fleet.size + index for index in range(masks.helpers)]
+            vaults = [state_vault(self.states.setdefault(n, RecordDict())) for n in self.helpers]
+            for vault in vaults:
+                keys.pin(vault, self._authority.public_key)
+            public_keys = [keys.helper_key(vault) for vault in vaults]
+            self.roster = self._authority.sign_roster(public_keys, masks.min_cohort)
+
+    def state(self, node: int) -> RecordDict:
+        if node not in self.states:
+            state = self.states[node] = RecordDict()
+            if budget := self._workload.budget:
+                Ledger(state_vault(state)).enrol(budget, int(self._workload.examples[node]))
+            if self.roster:
+                certificate = self._authority.certify(keys.vehicle_key(state_vault(state)))
+                keys.pin(state_vault(state), self._authority.public_key, certificate)
+        return self.states[node]
+
+    def ledger(self, node: int) -> Ledger | None:
+        if self._workload.budget is None or node in self.helpers:
+            return None
+        return Ledger(state_vault(self.state(node)))
