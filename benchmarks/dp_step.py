@@ -1,6 +1,7 @@
 """Milliseconds for one DP-SGD step of 64 samples on one core: ours beside Opacus's modes.
 
-Every rival is timed on each memory layout of the model, and its best time counts. A step is the
+Every rival is timed on each memory layout of the model, and its best time counts among those
+that give the right sum: on channels-last, several of Opacus's modes do not. A step is the
 forward and backward work, clipping, noise and the SGD update.
 """
 
@@ -86,7 +87,10 @@ def main() -> None:
             except RuntimeError:  # some modes cannot take channels-last
                 continue
             sums[key] = torch.cat([parameter.grad.flatten() for parameter in twin.parameters()])
-        steps = {key: step for key, (_, step) in contenders(model, sigma=1).items() if key in sums}
+        own = ("Sojourn", 0)
+        gaps = {key: (found - sums[own]).norm() / sums[own].norm() for key, found in sums.items()}
+        noisy = contenders(model, sigma=1)
+        steps = {key: noisy[key][1] for key, gap in gaps.items() if gap < 1e-3}
         seconds: dict[tuple[str, int], list[float]] = {key: [] for key in steps}
         for _ in range(repeats):
             for key, step in steps.items():
@@ -94,12 +98,10 @@ def main() -> None:
                 began_s = time.perf_counter()
                 step()
                 seconds[key].append(time.perf_counter() - began_s)
-        own = ("Sojourn", 0)
         for program in dict.fromkeys(program for program, _ in steps):
             took_s, key = min((statistics.median(seconds[k]), k) for k in steps if k[0] == program)
             ratio = took_s / statistics.median(seconds[own])
-            gap = (sums[key] - sums[own]).norm() / sums[own].norm()
-            print(f"| {name} | {program} | {took_s * 1000:.1f} | {ratio:.2f} | {gap:.0e} |")
+            print(f"| {name} | {program} | {took_s * 1000:.1f} | {ratio:.2f} | {gaps[key]:.0e} |")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,10 @@ def vector_size(layout: Layout) -> int:
 def to_vector(layout: Layout, change: Weights, gain: float, work: float) -> Vector:
     """`work` is what the opened mean is multiplied by, once it too has been averaged."""
     rest = np.append(change.statistics, work) / _scales(layout)
-    return np.concatenate([change.parameters * gain, rest], dtype=change.parameters.dtype)
+    vector = np.empty(vector_size(layout), change.parameters.dtype)
+    np.multiply(change.parameters, gain, out=vector[: layout.parameter_count])
+    vector[layout.parameter_count :] = rest
+    return vector
 
 
 def from_vector(layout: Layout, mean: Vector, scale_by_work: bool) -> Weights:

@@ -108,7 +108,10 @@ _name = lru_cache(maxsize=None)(str)
 def pack(values: NDArray[Any]) -> Array:
     dtype = _name(values.dtype)
     return Array(
-        dtype, values.shape, "numpy.ndarray", _header(dtype, values.shape) + values.tobytes()
+        dtype,
+        values.shape,
+        "numpy.ndarray",
+        b"".join([_header(dtype, values.shape), np.ascontiguousarray(values).data]),
     )
 
 

@@ -74,7 +74,9 @@ class SecureAggregationMod:
         if secret is None:
             raise RefusedError("the node has no vehicle's key")
         if last.startswith(binding):
-            return _reply(message, terms, last[len(binding) :])
+            end = len(binding) + 4 + report.Header.size(len(terms.roster.helpers))
+            head = last[len(binding) : end]
+            return _reply(message, head, np.frombuffer(last, "<u4", offset=end))
 
         received, assignment = Received.of(message), Assignment.of(message)
         reply = call_next(message, context)
@@ -82,11 +84,11 @@ class SecureAggregationMod:
             return reply
         words, steps = _encode(terms, received, assignment, reply)
         header = report.mask(words, binding, terms.roster, secret, certificate or keys.UNSIGNED)
-        packed = steps.to_bytes(4) + header.to_bytes() + words.tobytes()
+        head = steps.to_bytes(4) + header.to_bytes()
         if not self.simulated:
             with vault.transaction() as entries:
-                entries[_LAST_REPORT] = binding + packed
-        return _reply(message, terms, packed)
+                entries[_LAST_REPORT] = binding + head + words.tobytes()
+        return _reply(message, head, words)
 
 
 secure_aggregation_mod = SecureAggregationMod()
@@ -112,12 +114,10 @@ def _encode(
     return terms.encoding.encode(vector, weight, random), int(steps)
 
 
-def _reply(message: Message, terms: MaskedRound, packed: bytes) -> Message:
-    end = 4 + report.Header.size(len(terms.roster.helpers))
-    content = masked_round.content(
-        {"header": packed[4:end]}, np.frombuffer(packed, "<u4", offset=end)
-    )
-    if steps := int.from_bytes(packed[:4]):  # timing shows as much
+def _reply(message: Message, head: bytes, words: Words) -> Message:
+    """`head` is the number of steps in four bytes, and then the report's header."""
+    content = masked_round.content({"header": head[4:]}, words)
+    if steps := int.from_bytes(head[:4]):  # timing shows as much
         content[records.METRICS] = MetricRecord({records.STEPS: steps})
     return Message(content, reply_to=message)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 from flwr.app import ArrayRecord, Message, MessageType, MetricRecord
 
 from sojourn.weights import Layout, Weights
@@ -36,7 +37,5 @@ class Received:
 
     def change_in(self, reply: Message) -> Weights:
         trained = self.layout.flatten(arrays_of(reply))
-        return Weights(
-            trained.parameters - self.weights.parameters,
-            trained.statistics - self.weights.statistics,
-        )
+        np.subtract(trained.parameters, self.weights.parameters, out=trained.parameters)
+        return Weights(trained.parameters, trained.statistics - self.weights.statistics)

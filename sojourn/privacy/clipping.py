@@ -74,7 +74,7 @@ def _recorded(layers: list[nn.Module]) -> Iterator[list[tuple[nn.Module, Any, Gr
     calls: list[tuple[nn.Module, Any, GradientEdge]] = []
 
     def record(layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
-        calls.append((layer, list(inputs), get_gradient_edge(output)))
+        calls.append((layer, [each.detach() for each in inputs], get_gradient_edge(output)))
         # An in-place operation on a view would route the gradient around the edge.
         return output.clone() if output._is_view() else output
 
@@ -88,6 +88,11 @@ def _by_opacus(
     model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor
 ) -> list[SampleGradients]:
     wrapped = GradSampleModule(model, loss_reduction="sum", strict=False)
+    hooks = [  # Opacus misreads channels-last strides
+        layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(),))
+        for layer in model.modules()
+        if isinstance(layer, nn.Conv2d)
+    ]
     try:
         _summed(loss, wrapped(inputs), targets).backward()
         samples = {p: getattr(p, "grad_sample", None) for p in model.parameters()}
@@ -95,5 +100,7 @@ def _by_opacus(
             raise ValueError("every layer must be called with one row per sample")
         return [layer_gradients.stored(p, each) for p, each in samples.items() if each is not None]
     finally:
+        for hook in hooks:
+            hook.remove()
         model.zero_grad()
         wrapped.to_standard_module()

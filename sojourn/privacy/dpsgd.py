@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sojourn.privacy import conversion
 from sojourn.privacy.clipping import Loss, clipped_sum
 from sojourn.privacy.ledger import Ledger
-from sojourn.privacy.noise import Noise, noise_for
+from sojourn.privacy.noise import Noise, SeededNoise, noise_for
 
 CHUNK = 128  # samples whose gradients are held at once
 
@@ -24,6 +24,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
     """Opacus's optimizer, given sums that are already clipped, and noise that can be secure."""
 
     accumulated_iterations = 1
+    generator: torch.Generator | None
 
     def __init__(self, optimizer: torch.optim.Optimizer, noise: Noise, **settings: Any) -> None:
         super().__init__(optimizer, **settings)
@@ -37,14 +38,22 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
 
     def add_noise(self) -> None:
         deviation = self.noise_multiplier * self.max_grad_norm
-        for parameter in self.params:
-            drawn = torch.from_numpy(self._noise.normal(parameter.numel())).to(parameter)
+        parameters = self.params
+        sizes = [parameter.numel() for parameter in parameters]
+        noise = self._normal(sum(sizes)).mul_(deviation).split(sizes)
+        for parameter, drawn in zip(parameters, noise, strict=True):
             # In the parameter's own memory order, on which fused optimizers rely.
-            strides = torch.empty_like(parameter, device="meta").stride()
-            parameter.grad = drawn.as_strided(parameter.shape, strides).mul_(deviation)
+            parameter.grad = drawn.to(parameter).as_strided(parameter.shape, parameter.stride())
             if parameter.summed_grad is not None:
                 parameter.grad.add_(parameter.summed_grad)
             parameter.summed_grad = None
+
+    def _normal(self, count: int) -> Tensor:
+        if not isinstance(self._noise, SeededNoise):
+            return torch.from_numpy(self._noise.normal(count))
+        if self.generator is None:  # torch's own is several times as fast as NumPy's
+            self.generator = torch.Generator().manual_seed(int(self._noise.uniform(1)[0] * 2**32))
+        return torch.randn(count, generator=self.generator)
 
     def pre_step(self, closure: Any = None) -> bool:
         self.add_noise()

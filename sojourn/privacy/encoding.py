@@ -52,12 +52,13 @@ class Encoding:
         weight_units = max(1, round(weight * self._per_weight))
         scale = weight_units / self._per_weight * self._per_value
         slots, clipped = np.zeros(self.slots, np.int32), 0
+        dither = random.random(_BLOCK)  # each value is unbiased even though blocks share it
         for start in range(0, self.size, _BLOCK):
             block = np.multiply(values[start : start + _BLOCK], scale, dtype=np.float64)
             if max(block.max(), -block.min()) > self.bound:
                 clipped += int(np.count_nonzero(np.abs(block) > self.bound + 0.5))
                 block.clip(-self.bound, self.bound, out=block)
-            block += random.random(len(block), np.float32)
+            block += dither[: len(block)]
             slots[start : start + len(block)] = np.floor(block, out=block)
         slots[self.size : self.size + 2] = weight_units, min(clipped, self.bound)
         return slots.view(np.uint32)

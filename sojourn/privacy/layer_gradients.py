@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 
 FEW_CHANNELS = 4  # below this, copying the input's patches beats a grouped convolution
+VECTOR_LANES = 16  # narrower groups are faster channels-last, and wider ones channels-first
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def of_layer(layer: nn.Module, inputs: list[Tensor], back: Tensor) -> list[Sampl
         return _convolution(layer, inputs[0], back)
     if type(layer) is nn.GroupNorm:
         return _group_norm(layer, inputs[0], back)
+    inputs = [each.contiguous() for each in inputs]  # Opacus misreads channels-last strides
     by_opacus = GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, inputs, back)
     return [stored(parameter, gradients) for parameter, gradients in by_opacus.items()]
 
@@ -72,10 +74,11 @@ def _convolution(layer: nn.Conv2d, inputs: Tensor, back: Tensor) -> list[SampleG
         weight = stored(layer.weight, back.flatten(2) @ _patches(layer, inputs).mT)
     else:
         # The samples become the groups of one convolution.
-        inputs, grouped = (part.reshape(1, -1, *part.shape[2:]) for part in (inputs, back))
+        narrow = layer.in_channels < VECTOR_LANES
+        inputs, grouped = (_side_by_side(part, narrow) for part in (inputs, back))
         stacked = (samples * shape[0], *shape[1:])
         gradients = conv2d_weight(inputs, stacked, grouped, *geometry, groups=samples)
-        weight = stored(layer.weight, gradients.view(samples, *shape))
+        weight = stored(layer.weight, gradients.reshape(samples, *shape))
     return [weight] if layer.bias is None else [weight, stored(layer.bias, _over_places(back))]
 
 
@@ -83,6 +86,13 @@ def _group_norm(layer: nn.GroupNorm, inputs: Tensor, back: Tensor) -> list[Sampl
     normalised = functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
     scale = stored(layer.weight, _over_places(normalised.mul_(back)))
     return [scale] if layer.bias is None else [scale, stored(layer.bias, _over_places(back))]
+
+
+def _side_by_side(images: Tensor, channels_last: bool) -> Tensor:
+    """All samples' channels as those of a single image."""
+    if not channels_last:
+        return images.reshape(1, -1, *images.shape[2:])
+    return images.permute(2, 3, 0, 1).reshape(1, *images.shape[2:], -1).permute(0, 3, 1, 2)
 
 
 def _is_plain(layer: nn.Conv2d) -> bool:

@@ -94,7 +94,7 @@ def real_fleet(tmp_path):
         for context in grid.contexts.values():
             context.run_config = run_config
         model = to_arrays(workload_of(run_config).model)
-        SecureAggregation(DHM(), roster).start(grid, model, 1)
+        SecureAggregation(DHM(fraction_evaluate=0), roster).start(grid, model, 1)
         return grid, [Ledger(vault).account().spent for vault in vaults[2:]]
 
     threads = torch.get_num_threads()

@@ -26,7 +26,9 @@ def converted(model):
 
 def tied():
     layer = nn.Linear(12, 12)
-    return nn.Sequential(layer, nn.Tanh(), layer, nn.Flatten(), nn.Linear(3 * 144, 4))
+    return nn.Sequential(
+        nn.Conv2d(3, 3, 3, padding=1), layer, nn.Tanh(), layer, nn.Flatten(), nn.Linear(3 * 144, 4)
+    )
 
 
 def partly_frozen():
@@ -81,7 +83,8 @@ def test_the_clipped_sum_is_that_of_one_backward_pass_per_sample(name):
         MODELS[name]().double(),
         (torch.randn(5, 3, 12, 12).double(), torch.arange(5) % 4),
     )
-    for clip in (0.1, 1e6):
+    for clip, layout in ((0.1, torch.contiguous_format), (1e6, torch.channels_last)):
+        batch = batch[0].contiguous(memory_format=layout), batch[1]
         found = flat(model, clipped_sum(model, cross_entropy, *batch, clip))
         expected = one_by_one(model, cross_entropy, *batch, clip)
         assert (found - expected).norm() < 1e-4 * expected.norm()
