@@ -1,7 +1,8 @@
 """CPU seconds of one masked round, over all parties: ours beside Flower's SecAgg+.
 
 All parties run in this process, nobody drops out, and training takes no time. SecAgg+ gets a
-sparse graph of about 2·log2(n) neighbours, which is its fastest sound setting.
+sparse graph of about 2·log2(n) neighbours, far cheaper than the complete one. Each figure
+is the median of three interleaved runs.
 """
 
 import copy
@@ -105,11 +106,10 @@ def main() -> None:
     for size in (61_706, 1_663_370):
         update = np.random.default_rng(0).normal(0, 0.1, size).astype(np.float32)
         for clients in (20, 100):
-            (ours_s, ours), (theirs_s, theirs) = (
-                f(update, clients) for f in (sojourn, secagg_plus)
-            )
-            if max(np.abs(mean - update).max() for mean in (ours, theirs)) > 1e-3:
+            runs = [[f(update, clients) for f in (sojourn, secagg_plus)] for _ in range(3)]
+            if max(np.abs(mean - update).max() for run in runs for _, mean in run) > 1e-3:
                 raise SystemExit("A masked mean is wrong.")
+            ours_s, theirs_s = np.median([[took_s for took_s, _ in run] for run in runs], axis=0)
             cells = (ours_s, theirs_s, ours_s / theirs_s, 1000 * ours_s / clients)
             print(f"| {size:,} | {clients} | " + " | ".join(f"{c:.3f}" for c in cells) + " |")
 

@@ -67,6 +67,7 @@ class FleetSettings(Section):
         100, "Number of data owners. Auto is 100, or what a user's task brings", ge=1, le=1_000_000
     )
     sample_ms: float = setting(7.0, "Median time to train on one sample with LeNet", gt=0)
+    compute_w: float = setting(10.0, "Power drawn while training", ge=0)
     private_slowdown: float = setting(2.0, "How much longer a DP-SGD step takes", ge=1)
     assumed_examples: int = setting(
         600, "Data size of a wrapped app whose replies hide theirs", ge=1
@@ -87,6 +88,7 @@ class TrafficSettings(Section):
     speed_mps: float | None = setting(
         None, "Auto is 30 on `highway`, and a limit of 13.9 on `grid`", ge=1, le=60
     )
+    tempo: float = setting(1.0, "Play the traffic this many times as fast", ge=0.1, le=10)
     live: bool = setting(False, "Step SUMO over TraCI, with no cache")
     gui: bool = setting(False, "Watch in sumo-gui; implies `live`")
 
@@ -164,7 +166,16 @@ class StrategySettings(Section):
 
 
 class SchedulerSettings(Section):
-    name: Annotated[Literal["greedy", "random"], AnyCase] = setting("greedy", "Who picks vehicles")
+    name: str = setting(
+        "greedy",
+        "`mamba`, `greedy`, `random`, `filter`, `oort`, `feddate`, `planner`, or a service's URL",
+    )
+    policy: str = setting("", "`mamba`'s weights; the shipped ones if empty")
+    predictor: Annotated[Literal["learned", "kinematic"], AnyCase] = setting(
+        "learned", "`learned` or `kinematic` sojourn times"
+    )
+    predictor_weights: str = setting("", "What `learned` starts from; the shipped weights if empty")
+    timeout_s: float = setting(2.0, "Real seconds to wait for a service", gt=0)
     margin: float = setting(0.1, "ξ: work is planned for a sojourn divided by 1 + ξ", ge=0)
     least_steps: int = setting(1, "A vehicle that fits fewer steps is not scheduled", ge=1)
     fairness_limit: int = setting(

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Any, Self
@@ -80,6 +80,16 @@ class VehicleStatus:
 
 
 @dataclass(frozen=True)
+class Beacons:
+    """Where the vehicles in coverage say that they are."""
+
+    time_s: float
+    node_id: NDArray[np.uint64]
+    position_m: Floats
+    velocity_mps: Floats
+
+
+@dataclass(frozen=True)
 class Assignment:
     """A scheduler's orders to one vehicle. They ride in the message's config."""
 
@@ -142,6 +152,10 @@ class Fleet(Clock):
     @abstractmethod
     def statuses(self) -> VehicleStatus:
         """The vehicles that can be reached now."""
+
+    @abstractmethod
+    def listen(self, hear: Callable[[Beacons], None]) -> None:
+        """Have `hear` called with the latest beacons, and with each set from now on."""
 
     @abstractmethod
     def wait_for_vehicles(self, count: int) -> None:

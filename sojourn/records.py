@@ -6,6 +6,7 @@ SERVER_ROUND = "server-round"
 PROXIMAL_MU = "proximal-mu"
 
 EXAMPLES = "num-examples"
+LOSS = "train_loss"
 STEPS = "num-steps"
 FULL_STEPS = "full-steps"
 

@@ -123,7 +123,14 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make paths absolute, so that workers and a saved configuration mean the same files."""
     anchored = dict(values)
     names = {"traffic.source": NAMED_TRAFFIC, "task.name": NAMED_TASKS}
-    for key in ("out", "task.path", "traffic.source", "task.name"):
+    for key in (
+        "out",
+        "scheduler.policy",
+        "scheduler.predictor-weights",
+        "task.path",
+        "traffic.source",
+        "task.name",
+    ):
         text = values.get(key)
         if not isinstance(text, str | PathLike) or text in ("", AUTO):
             continue

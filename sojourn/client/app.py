@@ -61,7 +61,7 @@ def train(message: Message, context: Context) -> Message:
         steps = turn.train_privately(steps, ledger, cap, random if simulated else None)
         metrics[records.EXAMPLES] = account.examples
     else:
-        metrics["train_loss"] = turn.train(steps, random)
+        metrics[records.LOSS] = turn.train(steps, random)
         metrics[records.EXAMPLES] = len(workload.data[vehicle])
     metrics[records.STEPS] = steps
     if HeterogeneityMeasure.from_config(config_of(message)):

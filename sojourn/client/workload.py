@@ -26,7 +26,7 @@ TURN_SLACK = 1.1  # over a fair share of turns, for lost updates and vehicles th
 
 class Workload:
     def __init__(self, config: Config) -> None:
-        self.device = _device(config.device)
+        self.device = device_of(config.device)
         model_seed = int(stream(config.seed, "model").integers(2**32))
         self.task = PreparedTask(catalogue.load(config), model_seed)
         self.data, self.model = self.task.vehicles, self.task.model
@@ -67,8 +67,10 @@ class Workload:
         return self.config.train.epochs * self.epoch_steps
 
     @cached_property
-    def step_samples(self) -> Floats:
-        return self.examples / self.epoch_steps
+    def step_cost(self) -> Floats:
+        """In samples of LeNet's training."""
+        slowdown = self.config.fleet.private_slowdown if self.config.privacy.enabled else 1.0
+        return self.examples / self.epoch_steps * self.relative_cost * slowdown
 
     @cached_property
     def quality(self) -> Floats:
@@ -125,7 +127,7 @@ def workload_of(run_config: UserConfig) -> Workload:
 forget_workload = _loaded.clear
 
 
-def _device(name: str | None) -> torch.device:
+def device_of(name: str | None) -> torch.device:
     device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device is {name}, but torch sees {torch.cuda.device_count()} GPUs.")

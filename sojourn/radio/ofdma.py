@@ -17,6 +17,14 @@ def rate_bps(
     return bandwidth_hz * np.log2(1 + received_w / noise_w)
 
 
+def narrowed_rate_bps(rate_bps: Floats, bandwidth_hz: Floats, share: Floats | float) -> Floats:
+    """The rate on a share of the bandwidth, with the same power and so a better SNR."""
+    if not np.isfinite(rate_bps).all():
+        return rate_bps
+    snr = np.expm1(np.log(2) * np.minimum(rate_bps / bandwidth_hz, 500))
+    return np.asarray(share * bandwidth_hz * np.log1p(snr / share) / np.log(2))
+
+
 def fair_shares(demand_hz: Floats, band_hz: float) -> Floats:
     """Max-min fairness: small demands are met, and the others split what is left evenly."""
     if demand_hz.sum() <= band_hz:

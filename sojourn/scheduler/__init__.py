@@ -1,8 +1,22 @@
-"""Who trains, for how many steps, and when they upload."""
+"""Who trains, for how many steps, and when they upload. What is named here loads no torch."""
 
 from sojourn.scheduler.chosen import Chosen
+from sojourn.scheduler.feddate import FedDate
+from sojourn.scheduler.filter import Filter
 from sojourn.scheduler.greedy import Greedy
-from sojourn.scheduler.offer import Choice, Offer, Scheduler
+from sojourn.scheduler.offer import Choice, Offer, Plan, Scheduler
+from sojourn.scheduler.oort import Oort
 from sojourn.scheduler.random import Random
 
-__all__ = ["Choice", "Chosen", "Greedy", "Offer", "Random", "Scheduler"]
+__all__ = [
+    "Choice",
+    "Chosen",
+    "FedDate",
+    "Filter",
+    "Greedy",
+    "Offer",
+    "Oort",
+    "Plan",
+    "Random",
+    "Scheduler",
+]

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from sojourn.scheduler.offer import Choice, Offer
+import numpy as np
+
+from sojourn.scheduler.offer import Offer, Plan
 
 
 @dataclass
@@ -11,9 +13,11 @@ class Chosen:
     """`choose(server_round, free_node_ids)` names the nodes to train, the most wanted first."""
 
     choose: Callable[[int, list[int]], Iterable[int]]
-    over_selects: bool = False
+    over_selection: float | None = 1.0
 
-    def schedule(self, offer: Offer) -> list[Choice]:
+    def schedule(self, offer: Offer) -> Plan:
         rows = {node: row for row, node in enumerate(offer.vehicles.node_id.tolist())}
-        wanted = dict.fromkeys(self.choose(offer.server_round, list(rows)))
-        return offer.fill((rows[node] for node in wanted if node in rows), offer.window_s())
+        wanted = [
+            rows[node] for node in self.choose(offer.server_round, list(rows)) if node in rows
+        ]
+        return Plan(np.array(wanted, np.int64), offer.window_s())

@@ -4,21 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sojourn.scheduler.offer import Choice, Offer
+from sojourn.scheduler.offer import Offer, Plan
 
 
 @dataclass
 class Greedy:
     fairness_limit: int = 3
-    over_selects: bool = True
+    over_selection: float | None = None
 
-    def schedule(self, offer: Offer) -> list[Choice]:
+    def schedule(self, offer: Offer) -> Plan:
         window_s = offer.window_s()
         steps = offer.steps_within(window_s)
         able = np.flatnonzero(steps)
-        if not len(able):
-            return []
         seconds_per_step = offer.transfer_s[able] / steps[able] + offer.vehicles.step_s[able]
-        turns = offer.turns[able]
-        over_limit = np.maximum(turns - turns.min() - self.fairness_limit, 0)
-        return offer.fill(able[np.lexsort((turns, seconds_per_step, over_limit))], window_s)
+        turns = offer.past.turns[able]
+        over_limit = np.maximum(turns - turns.min(initial=2**31) - self.fairness_limit, 0)
+        return Plan(able[np.lexsort((turns, seconds_per_step, over_limit))], window_s)

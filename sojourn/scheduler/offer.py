@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -11,13 +11,27 @@ import numpy as np
 
 from sojourn.fleet import UNLIMITED_STEPS, Assignment, VehicleStatus
 from sojourn.radio.cells import Floats, Ints
+from sojourn.radio.ofdma import narrowed_rate_bps
 from sojourn.scheduler.calendar import Calendar
+from sojourn.scheduler.objective import BEST_ALPHA_EXPONENT
+
+LEAST_SHARE = 1e-3
 
 
 def affordable_steps(window_s: Floats, transfer_s: Floats, step_s: Floats, cap: Ints) -> Ints:
     """Local steps that fit in a vehicle's time window (MR-VFL, Eq. 21, counted in steps)."""
     steps = np.floor((window_s - transfer_s) / np.maximum(step_s, 1e-30))
     return np.asarray(np.clip(steps, 0, cap), np.int64)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A scheduler's wishes (Eq. 33). `Offer.fill` grants them as far as the limits allow."""
+
+    rows: Ints  # the vehicles to take, the most wanted first
+    window_s: Floats  # for each vehicle of the offer: by when its upload should have ended
+    bandwidth_share: Floats | float = 1.0  # of what its radio can use
+    alpha_exponent: Floats | float = BEST_ALPHA_EXPONENT  # its cap on α is β to this power
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,16 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Experience:
+    """What the server has seen of each vehicle's earlier turns."""
+
+    turns: Ints
+    deliveries: Ints
+    last_round: Ints
+    loss: Floats  # as last reported; 0 if never
+
+
+@dataclass(frozen=True)
 class Offer:
     """The vehicles that are free now, and the places to fill. Nothing here is from the future."""
 
@@ -37,8 +61,9 @@ class Offer:
     deadline_s: float
     places: int
     vehicles: VehicleStatus
-    sojourn_s: Floats  # predicted
-    turns: Ints  # times scheduled so far
+    sojourn_s: Floats  # predicted, on the safe side
+    typical_sojourn_s: Floats
+    past: Experience
     cell: Ints
     in_flight: Sequence[Choice]
     model_bits: float
@@ -47,16 +72,15 @@ class Offer:
     keeps_partial_work: bool
     least_steps: int = 1
     margin: float = 0.1  # ξ of Eq. 9
-
-    @cached_property
-    def air_s(self) -> Floats:
-        return self.model_bits / self.vehicles.upload_bps
+    elapsed_s: float = 0.0  # of this round
+    round_steps: float = 0.0  # assigned in this round, and not known to be lost
+    mean_turns: float = 0.0  # over the whole fleet
+    arrivals_per_s: float = 0.0
 
     @cached_property
     def transfer_s(self) -> Floats:
         """All of a turn but its steps."""
-        download_s = self.model_bits / self.vehicles.download_bps
-        return 2 * self.overhead_s + download_s + self.vehicles.prepare_s + self.air_s
+        return self._lead_s + self.model_bits / self.vehicles.upload_bps
 
     @cached_property
     def required_steps(self) -> Ints:
@@ -65,9 +89,14 @@ class Offer:
         least = np.minimum(self.least_steps, full)
         return least if self.keeps_partial_work else np.where(full < UNLIMITED_STEPS, full, least)
 
-    def window_s(self, mind_sojourn: bool = True) -> Floats:
-        stay_s = self.sojourn_s if mind_sojourn else np.full(len(self.vehicles), math.inf)
-        return np.minimum(stay_s, self.deadline_s - self.now_s) / (1 + self.margin)
+    @property
+    def deadline_window_s(self) -> float:
+        return (self.deadline_s - self.now_s) / (1 + self.margin)
+
+    def window_s(self, boldness: Floats | float = 0.0) -> Floats:
+        """A boldness of 0 plans on the safe sojourn, and one of 1 on the typical."""
+        sojourn_s = self.sojourn_s ** (1 - boldness) * self.typical_sojourn_s**boldness
+        return np.asarray(np.minimum(sojourn_s / (1 + self.margin), self.deadline_window_s))
 
     def steps_within(self, window_s: Floats) -> Ints:
         """The steps that each vehicle can give, or 0 where they are too few."""
@@ -75,43 +104,61 @@ class Offer:
         steps = affordable_steps(window_s, self.transfer_s, self.vehicles.step_s, cap)
         return np.where(steps >= self.required_steps, steps, 0)
 
-    def fill(self, rows: Iterable[int], window_s: Floats) -> list[Choice]:
-        """Give these vehicles, in order, the steps that fit and the earliest free upload slot."""
+    def fill(self, plan: Plan) -> list[Choice]:
+        """Give the planned vehicles the steps that fit, and the earliest free upload slot.
+
+        Whatever the plan says, the band, the deadline, the budgets and the places hold.
+        """
+        vehicles = self.vehicles
+        window_s = np.minimum(np.nan_to_num(plan.window_s, posinf=math.inf), self.deadline_window_s)
+        share = np.clip(np.nan_to_num(plan.bandwidth_share, nan=1), LEAST_SHARE, 1)
+        exponent = np.clip(np.nan_to_num(plan.alpha_exponent) + np.zeros(len(vehicles)), 0, 1)
+        bandwidth_hz = np.minimum(vehicles.bandwidth_hz, self.band_hz) * share
+        air_s = self.model_bits / narrowed_rate_bps(
+            vehicles.upload_bps, vehicles.bandwidth_hz, share
+        )
+        affordable = self.steps_within(window_s)
+
         calendars: dict[int, Calendar] = defaultdict(lambda: Calendar(self.band_hz))
         for booked in self.in_flight:
             _book(calendars[booked.cell], booked)
-        affordable = self.steps_within(window_s)
         choices: list[Choice] = []
-        for row in rows:
+        for row in dict.fromkeys(plan.rows.tolist()):
             if len(choices) >= self.places:
                 break
-            calendar = calendars[int(self.cell[row])]
-            if choice := self._fit(int(row), int(affordable[row]), float(window_s[row]), calendar):
-                _book(calendar, choice)
-                choices.append(choice)
-        return choices
-
-    def _fit(self, row: int, steps: int, window_s: float, calendar: Calendar) -> Choice | None:
-        step_s, air_s = float(self.vehicles.step_s[row]), float(self.air_s[row])
-        bandwidth_hz = min(float(self.vehicles.bandwidth_hz[row]), self.band_hz)
-        full_steps = int(self.vehicles.full_steps[row])
-        idle_ready_s = self.now_s + float(self.transfer_s[row]) - air_s
-        while steps >= self.required_steps[row]:
-            slot_s = calendar.earliest_s(idle_ready_s + steps * step_s, air_s, bandwidth_hz)
-            late_s = slot_s + air_s - self.now_s - window_s
-            if late_s > 1e-9:
-                # No slot is free that late, so stop training early enough for an earlier one.
-                steps -= math.ceil(min(late_s, air_s) / max(step_s, 1e-30))
+            cell, upload = int(self.cell[row]), (float(air_s[row]), float(bandwidth_hz[row]))
+            fitted = self._fit(row, int(affordable[row]), window_s[row], *upload, calendars[cell])
+            if fitted is None:
                 continue
+            (steps, slot_s), full_steps = fitted, int(vehicles.full_steps[row])
             known = full_steps < UNLIMITED_STEPS
             assignment = Assignment(
                 steps=steps if known or self.keeps_partial_work else UNLIMITED_STEPS,
                 full_steps=full_steps,
-                alpha_cap=math.sqrt(full_steps / steps) if known else 1.0,
+                alpha_cap=float((full_steps / steps) ** exponent[row]) if known else 1.0,
                 slot_s=slot_s if known else 0.0,  # work of unknown length may well end sooner
-                bandwidth_hz=bandwidth_hz,
+                bandwidth_hz=upload[1],
             )
-            return Choice(row, assignment, int(self.cell[row]), assignment.slot_s + air_s)
+            choices.append(Choice(row, assignment, cell, assignment.slot_s + upload[0]))
+            _book(calendars[cell], choices[-1])
+        return choices
+
+    @cached_property
+    def _lead_s(self) -> Floats:
+        download_s = self.model_bits / self.vehicles.download_bps
+        return 2 * self.overhead_s + download_s + self.vehicles.prepare_s
+
+    def _fit(
+        self, row: int, steps: int, window_s: float, air_s: float, hz: float, calendar: Calendar
+    ) -> tuple[int, float] | None:
+        step_s, idle_s = float(self.vehicles.step_s[row]), self.now_s + float(self._lead_s[row])
+        required = self.required_steps[row]
+        while steps >= required:
+            slot_s = calendar.earliest_s(idle_s + steps * step_s, air_s, hz)
+            if (late_s := slot_s + air_s - self.now_s - window_s) <= 1e-9:
+                return steps, slot_s
+            # No slot is free that late, so stop training early enough for an earlier one.
+            steps -= math.ceil(min(late_s, air_s) / max(step_s, 1e-30))
         return None
 
 
@@ -122,6 +169,7 @@ def _book(calendar: Calendar, choice: Choice) -> None:
 class Scheduler(Protocol):
     """Asked at the start of a round, and again whenever a place is open and vehicles are free."""
 
-    over_selects: bool  # whether to be offered extra places, to make up for observed losses
+    # Places to be offered for each update that is needed. None follows the observed losses.
+    over_selection: float | None
 
-    def schedule(self, offer: Offer) -> list[Choice]: ...
+    def schedule(self, offer: Offer) -> Plan: ...

@@ -2,17 +2,19 @@
 
 import numpy as np
 
-from sojourn.scheduler.offer import Choice, Offer
+from sojourn.scheduler.offer import Offer, Plan
+
+Seed = int | np.random.Generator | None
 
 
 class Random:
-    over_selects = False
+    over_selection: float | None = 1.0
 
-    def __init__(self, seed: int | np.random.Generator | None = None) -> None:
-        self._random = np.random.default_rng(seed)
+    def __init__(self, seed: Seed = None) -> None:
+        self.random = np.random.default_rng(seed)
 
-    def schedule(self, offer: Offer) -> list[Choice]:
-        # Where work is all or nothing, mobility plays no part: a vehicle starts, and may leave.
-        window_s = offer.window_s(mind_sojourn=offer.keeps_partial_work)
-        able = np.flatnonzero(offer.steps_within(window_s))
-        return offer.fill(self._random.permutation(able), window_s)
+    def schedule(self, offer: Offer) -> Plan:
+        window_s = offer.window_s()
+        if not offer.keeps_partial_work:  # mobility plays no part: a vehicle starts, and may leave
+            window_s[:] = offer.deadline_window_s
+        return Plan(self.random.permutation(np.flatnonzero(offer.steps_within(window_s))), window_s)

@@ -13,8 +13,8 @@ from sojourn.client.workload import Workload
 from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.privacy.keys import Roster
-from sojourn.scheduler import Greedy, Random, Scheduler
-from sojourn.seeds import stream
+from sojourn.scheduler import Scheduler
+from sojourn.scheduler.catalogue import build_predictor, build_scheduler
 from sojourn.strategies.adopted import Adopted
 from sojourn.strategies.event_strategy import EventStrategy
 from sojourn.strategies.scheduled import Scheduled
@@ -36,13 +36,19 @@ _TAKE_ALL = {"fraction_train": 1.0, "min_train_nodes": 1, "min_available_nodes":
 
 
 def build_strategy(config: Config) -> Scheduled:
+    hides_loss = config.privacy.enabled or config.secure_aggregation.enabled
+    if config.scheduler.name.lower() == "oort" and hides_loss:
+        raise InputError(
+            "oort needs each vehicle's loss. "
+            "Set privacy.enabled=false and secure-aggregation.enabled=false."
+        )
     name = config.strategy.name
     maker = STRATEGIES.get(name.lower())
     if maker is None and not plugins.is_reference(name):
         names = ", ".join(STRATEGIES)
         raise InputError(f"strategy.name cannot be {name!r}: it should be {names} or module:Class.")
     maker = maker or plugins.load(name, "strategy.name")
-    options, shared = _options(config.strategy.options), _shared_arguments(config)
+    options, shared = _options(config.strategy.options), shared_arguments(config)
     try:
         if isinstance(maker, type) and issubclass(maker, Scheduled):
             return maker(**shared | _own_arguments(maker, config) | options)
@@ -84,12 +90,13 @@ def deadline_s(config: Config) -> float:
     return math.inf if config.traffic.source == "parked" else config.round.deadline
 
 
-def _shared_arguments(config: Config) -> dict[str, Any]:
+def shared_arguments(config: Config, scheduler: Scheduler | None = None) -> dict[str, Any]:
     return {
         "min_available_nodes": 1,
         "deadline_s": deadline_s(config),
         "cohort": _growth(config),
-        "scheduler": _scheduler(config),
+        "scheduler": scheduler or build_scheduler(config),
+        "predictor": build_predictor(config),
         "margin": config.scheduler.margin,
         "least_steps": config.scheduler.least_steps,
     }
@@ -126,9 +133,3 @@ def _growth(config: Config) -> strategies.Growth:
     return strategies.Growth(
         first, most, config.rounds, settings.growth, settings.growth_slope, settings.growth_midpoint
     )
-
-
-def _scheduler(config: Config) -> Scheduler:
-    if config.scheduler.name == "random":
-        return Random(stream(config.seed, "scheduler"))
-    return Greedy(config.scheduler.fairness_limit)

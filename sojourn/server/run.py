@@ -34,7 +34,6 @@ class Run:
     def __init__(self, config: Config) -> None:
         self._began_s = time.perf_counter()
         check_free(config.out)
-        assembly.build_strategy(config)  # a wrong name is found before the data is loaded
         self.workload = load_workload(config)
         config = self.config = self.workload.config
         self._enrolment, self._inner = Enrolment(self.workload), assembly.build_strategy(config)
@@ -150,6 +149,7 @@ class Run:
             delivered=outcomes[Outcome.DELIVERED],
             outcomes={str(outcome): count for outcome, count in outcomes.most_common()},
             epsilon=self._epsilon(),
+            scheduler_fallbacks=getattr(self._inner.recruiter.scheduler, "fallbacks", []),
             stop_reason=stop_reason,
         )
 

@@ -29,6 +29,7 @@ class Summary:
     delivered: int
     outcomes: dict[str, int]
     epsilon: float | None
+    scheduler_fallbacks: list[int]  # the rounds in which greedy stood in for a service
     stop_reason: str
 
     def to_json(self) -> dict[str, Any]:
@@ -54,6 +55,8 @@ class Summary:
             lines += [
                 f"{name:10} {value:.4g}" for name, value in scores.items() if value is not None
             ]
+        if self.scheduler_fallbacks:
+            lines.append(f"Scheduler  greedy stood in for {len(self.scheduler_fallbacks)} rounds")
         if self.epsilon is not None:
             lines.append(
                 f"Privacy    ε ≤ {self.epsilon:.2f} for every vehicle (seeded, simulated noise)"

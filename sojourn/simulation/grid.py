@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Self
 
@@ -15,7 +15,7 @@ from flwr.serverapp import Grid
 
 from sojourn import masked_round, settings
 from sojourn.errors import RunFailedError
-from sojourn.fleet import Assignment, Ending, Fleet, Outcome, VehicleStatus
+from sojourn.fleet import Assignment, Beacons, Ending, Fleet, Outcome, VehicleStatus
 from sojourn.flower_internals import LocalGrid, set_message_id
 from sojourn.radio.cells import Cells
 from sojourn.simulation import placement
@@ -50,7 +50,7 @@ class MobileGrid(LocalGrid, Fleet):
 
     def __init__(
         self,
-        grid: Grid,
+        grid: Grid | None,
         config: settings.Settings = None,
         *,
         min_vehicles: int = 2,
@@ -60,7 +60,11 @@ class MobileGrid(LocalGrid, Fleet):
     ) -> None:
         super().__init__(grid)
         config = settings.load(config)
-        self._owners = owners or ForeignOwners(grid, config, stationary)
+        if owners is None:
+            if grid is None:
+                raise TypeError("MobileGrid needs a grid to do the work")
+            owners = ForeignOwners(grid, config, stationary)
+        self._owners = owners
         fleet = config.fleet.model_copy(update={"size": len(self._owners.node_ids)})
         config = config.model_copy(update={"fleet": fleet})
         self._index = {node: index for index, node in enumerate(self._owners.node_ids.tolist())}
@@ -77,8 +81,10 @@ class MobileGrid(LocalGrid, Fleet):
         self._patience_s = PATIENCE_S if traffic.endless else math.inf
         self._timeline = Timeline(self._road, config.radio, config.seed)
         edge_gain = self._timeline.channel.planning_gain(edge_m)
-        self._hardware = Hardware.draw(config, self.size, edge_gain)
+        self.hardware = Hardware.draw(config, self.size, edge_gain)
         self.band_hz, self.overhead_s = self._timeline.band_hz, config.radio.overhead_s
+        self.ended_jobs: dict[str, Job] | None = None  # make it a dictionary to have them kept
+        self.beacon_s = traffic.step_s
         self._serial = itertools.count()
         self._work: dict[str, Work] = {}  # of the messages under way
         self._answered: dict[str, None] = {}  # and not yet pulled
@@ -103,6 +109,7 @@ class MobileGrid(LocalGrid, Fleet):
             time_s = self.now() + self._patience_s
         for job in self._timeline.advance(time_s):
             del self._work[job.id]
+            self._keep(job)
             if job.outcome is Outcome.DELIVERED:
                 self._answered[job.id] = None
             else:
@@ -110,6 +117,21 @@ class MobileGrid(LocalGrid, Fleet):
             self._endings.append(Ending(job.id, job.outcome or Outcome.FAILED, job.end_s))
         if self._road.ended:
             self.ended = "traffic-ended"
+
+    def _keep(self, job: Job) -> None:
+        if self.ended_jobs is not None:
+            self.ended_jobs[job.id] = job
+
+    def listen(self, hear: Callable[[Beacons], None]) -> None:
+        road, node_ids = self._road, self._owners.node_ids
+
+        def announce() -> None:
+            owners, _, position_m, velocity_mps = road.beacons(road.index * road.step_s)
+            if not road.ended:  # or everyone would seem to have driven off
+                hear(Beacons(road.index * road.step_s, node_ids[owners], position_m, velocity_mps))
+
+        road.listeners.append(announce)
+        announce()
 
     def wait_for_vehicles(self, count: int) -> None:
         give_up_s = self.now() + self._patience_s
@@ -140,7 +162,7 @@ class MobileGrid(LocalGrid, Fleet):
 
     def statuses(self) -> VehicleStatus:
         rows, _, position_m, velocity_mps = self._road.beacons(self.now())
-        owners, hardware = self._owners, self._hardware
+        owners, hardware = self._owners, self.hardware
         return VehicleStatus(
             node_id=owners.node_ids[rows],
             position_m=position_m,
@@ -182,10 +204,10 @@ class MobileGrid(LocalGrid, Fleet):
                     id=message_id,
                     trip=trip,
                     download_bits=bits(message.content),
-                    compute_s=samples * float(self._hardware.sample_s[owner]),
+                    compute_s=samples * float(self.hardware.sample_s[owner]),
                     upload_bits=work.reply_bits,
-                    radio_hz=float(self._hardware.bandwidth_hz[owner]),
-                    power_w=float(self._hardware.power_w[owner]),
+                    radio_hz=float(self.hardware.bandwidth_hz[owner]),
+                    power_w=float(self.hardware.power_w[owner]),
                     broadcast=broadcasts.setdefault(arrays, int(message_id)),
                     slot_s=assignment.slot_s,
                     assigned_hz=assignment.bandwidth_hz,
@@ -222,6 +244,8 @@ class MobileGrid(LocalGrid, Fleet):
         for message_id in recalled:
             if self._work.pop(message_id, None):
                 job = self._timeline.jobs.pop(message_id)
+                job.end_s = self.now()
+                self._keep(job)
                 self._owners.abandon(message_id, job.downloaded_s is not None)
             elif message_id in self._answered:
                 del self._answered[message_id]

@@ -32,8 +32,7 @@ class HostedOwners:
         self.node_ids = np.arange(config.fleet.size, dtype=np.uint64)
         self.stationary = enrolment.helpers
         self.examples = workload.examples
-        slowdown = config.fleet.private_slowdown if budget else 1.0
-        self.step_samples = workload.step_samples * workload.relative_cost * slowdown
+        self.step_samples = workload.step_cost
         self.full_steps = workload.full_steps
         self.steps_left = np.full(config.fleet.size, budget.steps if budget else UNLIMITED_STEPS)
         self.quality = workload.quality

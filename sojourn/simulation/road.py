@@ -1,7 +1,7 @@
 """Traffic under coverage: which data owner rides in which trip, and who is in reach."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Road:
         self.step_s, self.cells = step_s, cells
         self.index = -1
         self.ended = False
+        self.listeners: list[Callable[[], None]] = []  # called on each frame that differs
         self._frames = frames
         self._frame = _EMPTY
         self._next: Frame | None = next(frames, None)
@@ -57,6 +58,8 @@ class Road:
             self._owner[row] = self._take_owner(int(frame.trips[row]))
         present = np.flatnonzero(self._covered & (self._owner >= 0))
         self._present = present[np.argsort(self._owner[present])]
+        for listener in self.listeners:
+            listener()
         return bool((~was_covered[present]).any())
 
     def beacons(self, time_s: float) -> tuple[Ints, Ints, Floats, Floats]:

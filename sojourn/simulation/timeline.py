@@ -37,10 +37,26 @@ class Job:
     resume_s: float = 0.0  # it is off the air until then
     bits_left: float = 0.0
     downloaded_s: float | None = None
+    upload_began_s: float | None = None
+    sent_s: float = 0.0  # time on the air with its upload
     cell: int | None = None
     outage_s: float = 0.0
     outcome: Outcome | None = None
     end_s: float = math.inf
+
+    @property
+    def trained_s(self) -> float | None:
+        """When its computing ended, or was cut off."""
+        return self.downloaded_s and min(self.downloaded_s + self.compute_s, self.end_s)
+
+    def energy_j(self, compute_w: float) -> float:
+        computed_s = (self.trained_s or 0.0) - (self.downloaded_s or 0.0)
+        return compute_w * computed_s + self.power_w * self.sent_s
+
+    @property
+    def bits_moved(self) -> float:
+        whole = self.download_bits + (0 if self.downloaded_s is None else self.upload_bits)
+        return whole - max(self.bits_left, 0)
 
 
 @dataclass(frozen=True)
@@ -114,6 +130,9 @@ class Timeline:
         elapsed_s, self.now_s = stop_s - self.now_s, stop_s
         for row, job in enumerate(active):
             job.bits_left -= rates_bps[row] * elapsed_s
+            if job.downloaded_s is not None:
+                job.upload_began_s = job.upload_began_s or stop_s - elapsed_s
+                job.sent_s += elapsed_s
             job.outage_s = job.outage_s + elapsed_s if poor[row] else 0.0
             if done_s[row] <= stop_s:
                 self._complete_transfer(job)

@@ -20,7 +20,7 @@ class AVFL(Averaging):
     """Reads each reply's `num-steps` metric. Without one, it equals FedAvg.
 
     amplification: α for a node that did 1/β of its steps: `none` (1), `sqrt` (√β), `full` (β),
-        or `scheduled` (the scheduler's cap).
+        or `scheduled` (the scheduler's cap). Much of it can cost accuracy: see docs/papers.md.
     max_alpha: the ceiling of α.
     server_momentum: the share of the last change that the next one keeps.
     """
@@ -28,7 +28,7 @@ class AVFL(Averaging):
     def __init__(
         self,
         *args: Any,
-        amplification: Amplification = "sqrt",
+        amplification: Amplification = "scheduled",
         max_alpha: float = math.inf,
         server_momentum: float = 0.0,
         **kwargs: Any,

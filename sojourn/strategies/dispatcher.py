@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from flwr.app import Message
 
@@ -39,6 +40,15 @@ class Attempt:
         return self.choice.assignment
 
 
+class Record(NamedTuple):
+    """Of one vehicle's turns so far."""
+
+    turns: int = 0
+    deliveries: int = 0
+    last_round: int = 0
+    loss: float = 0.0
+
+
 # From the number of replies that a round has, read or not, to the messages to send now.
 TopUp = Callable[[int], list[Message]]
 
@@ -47,6 +57,8 @@ class Dispatcher:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
         self.outcomes: Counter[Outcome] = Counter()
+        self.records: dict[int, Record] = {}
+        self.turns = 0
         self.flying: dict[str, Attempt] = {}
         self.enlisted: list[Attempt] = []  # in this round
         self.finished: list[Attempt] = []  # in this round
@@ -71,6 +83,11 @@ class Dispatcher:
 
     def enlist(self, attempt: Attempt) -> None:
         self.enlisted.append(attempt)
+        self.turns += 1
+        record = self.records.get(attempt.vehicle, Record())
+        self.records[attempt.vehicle] = record._replace(
+            turns=record.turns + 1, last_round=attempt.round
+        )
         self._by_node[attempt.vehicle] = attempt
 
     def attempt_of(self, reply: Message) -> Attempt | None:
@@ -125,11 +142,15 @@ class Dispatcher:
         if outcome is Outcome.FAILED:
             node = attempt.vehicle if attempt else reply.metadata.src_node_id
             log.warning("Left out the reply of node %d: %s", node, reason)
-        if attempt is None:
+        if attempt is None or attempt.vehicle not in self.records:
             self.outcomes[outcome] += 1
         else:
             attempt.reason = reason
             self._finish(attempt, outcome)
+
+    def note_loss(self, node: int, loss: object) -> None:
+        if node in self.records and isinstance(loss, float) and 0 <= loss < 1e9:
+            self.records[node] = self.records[node]._replace(loss=loss)
 
     def hold(self, attempt: Attempt) -> None:
         self._finish(attempt, Outcome.DELIVERED)
@@ -187,6 +208,9 @@ class Dispatcher:
         else:
             self.outcomes[attempt.outcome] -= 1
         self.outcomes[outcome] += 1
+        record = self.records[attempt.vehicle]
+        change = (outcome is Outcome.DELIVERED) - (attempt.outcome is Outcome.DELIVERED)
+        self.records[attempt.vehicle] = record._replace(deliveries=record.deliveries + change)
         attempt.outcome = outcome
         if attempt.end_s is None:
             attempt.end_s = self.fleet.now()

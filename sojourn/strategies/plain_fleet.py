@@ -2,12 +2,12 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from sojourn.fleet import Ending, Fleet, Outcome, VehicleStatus
+from sojourn.fleet import Beacons, Ending, Fleet, Outcome, VehicleStatus
 from sojourn.radio.cells import Cells
 
 POLL_S = 0.05
@@ -36,6 +36,9 @@ class PlainFleet(Fleet):
         if not self._poll():
             time.sleep(max(0.0, min(POLL_S, time_s - self.now())))
             self._poll()
+
+    def listen(self, hear: Callable[[Beacons], None]) -> None:
+        """These nodes send no beacons."""
 
     def wait_for_vehicles(self, count: int) -> None:
         self._poll()

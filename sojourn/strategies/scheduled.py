@@ -12,6 +12,7 @@ from flwr.serverapp.strategy import FedAvg
 from sojourn import records
 from sojourn.errors import BadReplyError, InputError
 from sojourn.scheduler import Random, Scheduler
+from sojourn.scheduler.prediction import Kinematic, Predictor
 from sojourn.strategies.dispatcher import Attempt, log
 from sojourn.strategies.early_stopping import EarlyStopping
 from sojourn.strategies.event_strategy import EventStrategy
@@ -46,6 +47,7 @@ class Scheduled(EventStrategy, FedAvg):
     cohort: how many nodes a round asks, or a function from the round's number to that, such
         as `Growth`. By default, FedAvg's `fraction_train` and `min_train_nodes` decide.
     scheduler: who is asked. By default, `Random`.
+    predictor: of how long a vehicle stays. By default, `Kinematic`.
     full_steps: the local steps of a node that has time for all, where nodes do not say.
     margin, least_steps: see `Offer`.
     """
@@ -61,6 +63,7 @@ class Scheduled(EventStrategy, FedAvg):
         close_at: int | None = None,
         cohort: int | Callable[[int], int] | None = None,
         scheduler: Scheduler | None = None,
+        predictor: Predictor | None = None,
         full_steps: int | None = None,
         margin: float = 0.1,
         least_steps: int = 1,
@@ -74,7 +77,9 @@ class Scheduled(EventStrategy, FedAvg):
                 raise ValueError(f"{name} must be positive, but is {value}")
         self.deadline_s, self.close_at, self.cohort = deadline_s, close_at, cohort
         self.full_steps, self.early_stopping = full_steps, early_stopping
-        self.recruiter = Recruiter(scheduler or Random(), margin, least_steps)
+        self.recruiter = Recruiter(
+            scheduler or Random(), predictor or Kinematic(), margin, least_steps
+        )
         self.rounds: dict[int, Round] = {}  # the current one, and those that are still answered
         self.memory: dict[str, Vector] = {}  # what an optimiser on the server carries on
         self.version = 0  # how often the model has changed
@@ -93,6 +98,12 @@ class Scheduled(EventStrategy, FedAvg):
     def node_config(self) -> dict[str, Any]:
         """What this strategy adds to the config of every training message."""
         return {}
+
+    def bind(self, grid: Grid, timeout_s: float | None = None) -> None:
+        is_new = grid is not self._grid
+        super().bind(grid, timeout_s)
+        if is_new:
+            self.recruiter.listen_to(self.dispatcher.fleet)
 
     def summary(self) -> None:
         log.info("\t├──> Deadline: %s s | closes at: %s", self.deadline_s, self.close_at or "all")
@@ -175,13 +186,18 @@ class Scheduled(EventStrategy, FedAvg):
     def plan(self, places: int, deadline_s: float, barred: Collection[int] = ()) -> list[Attempt]:
         current = self.round
         call = Call(
-            current.number, deadline_s, current.model_bits, self.keeps_partial_work, self.full_steps
+            current.number,
+            current.start_s,
+            deadline_s,
+            current.model_bits,
+            self.keeps_partial_work,
+            self.full_steps,
         )
         return self.recruiter.choose(self.dispatcher, call, places, barred)
 
     def summon(self, attempt: Attempt, content: RecordDict | None = None) -> Message:
         """Enlist a planned attempt, and make its message: this content, or the round's own."""
-        self.recruiter.enlist(self.dispatcher, attempt)
+        self.dispatcher.enlist(attempt)
         message = RecordDict(dict(content or {self.arrayrecord_key: self.round.arrays}))
         name, config = next(
             iter(message.config_records.items()), (self.configrecord_key, ConfigRecord())
@@ -200,6 +216,9 @@ class Scheduled(EventStrategy, FedAvg):
             except BadReplyError as error:
                 self.dispatcher.reject(message, str(error))
             else:
+                self.dispatcher.note_loss(
+                    message.metadata.src_node_id, reply.metrics.get(records.LOSS)
+                )
                 yield message, reply
 
     @property

@@ -208,5 +208,5 @@ class SecureAggregation(EventStrategy):
         content = {strategy.arrayrecord_key: strategy.layout.record(mean), records.METRICS: metrics}
         request = Message(RecordDict(), 0, MessageType.TRAIN)
         set_message_id(request, f"batch of round {number}")
-        self.dispatcher.stand_in(request.metadata.message_id, Attempt(number, 0, reports=reports))
+        self.dispatcher.stand_in(request.metadata.message_id, Attempt(number, -1, reports=reports))
         return Message(RecordDict(content), reply_to=request)  # type: ignore[arg-type]

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -27,10 +28,14 @@ def open_traffic(config: Config, resources: contextlib.ExitStack) -> Traffic:
         raise InputError("traffic.density and traffic.speed-mps apply only to grid and highway.")
     traffic = _open(config, resources)
     resources.callback(traffic.frames.close)
-    if settings.duration is None:
-        return traffic
-    count = math.ceil(settings.duration / traffic.step_s)
-    return Traffic((frame for frame in itertools.islice(traffic.frames, count)), traffic.step_s)
+    count = math.ceil(settings.duration / traffic.step_s) if settings.duration else None
+    frames = (
+        frame
+        if settings.tempo == 1
+        else replace(frame, velocity_mps=frame.velocity_mps * settings.tempo)
+        for frame in itertools.islice(traffic.frames, count)
+    )
+    return Traffic(frames, traffic.step_s / settings.tempo, traffic.endless and not count)
 
 
 def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:

@@ -1,0 +1,63 @@
+"""What all commands share: their settings, their progress bar, and errors as one message."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sojourn.errors import InputError, RunFailedError
+
+if TYPE_CHECKING:
+    from sojourn.config import Config
+
+ConfigFile = Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]", show_default=False)]
+Pairs = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one setting.")
+]
+
+
+def configuration(
+    file: Path | None, pairs: list[str] | None, more: Mapping[str, Any] | None = None
+) -> "Config":
+    from sojourn import scaffold, settings
+
+    file = file or (Path() if scaffold.is_app(Path()) else None)
+    return settings.load(file, settings.parse_pairs(pairs or []) | dict(more or {}))
+
+
+def quieten_flower() -> None:
+    import flwr  # noqa: F401  (it sets its logger's level as it is imported)
+
+    logging.getLogger("flwr").setLevel(logging.WARNING)
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, RunFailedError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+
+
+@contextlib.contextmanager
+def progress(unit: str, total: int) -> Iterator[Callable[[int, str], None]]:
+    """A bar on a terminal, and a line for each step elsewhere."""
+    from rich import console
+    from rich import progress as bars
+
+    stderr = console.Console(stderr=True)
+    if not stderr.is_terminal:
+        yield lambda done, text: typer.echo(f"{unit} {done}/{total}: {text}", err=True)
+        return
+    columns = (bars.MofNCompleteColumn(), bars.BarColumn(), bars.TimeRemainingColumn())
+    text_column = bars.TextColumn("{task.description}", markup=False)
+    # Drawn after each step, and not by a thread, which would be alive when workers are forked.
+    with bars.Progress(
+        unit, *columns, text_column, console=stderr, auto_refresh=False, transient=True
+    ) as bar:
+        task = bar.add_task("starting", total=total)
+        yield lambda done, text: bar.update(task, completed=done, description=text, refresh=True)

@@ -1,0 +1,44 @@
+"""Decisions that were made, kept for learning, and drawn as padded batches."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from sojourn.radio.cells import Floats
+from sojourn.scheduler.action import Action
+from sojourn.scheduler.networks import Network
+
+
+@dataclass(eq=False)
+class Decision:
+    tokens: Tensor  # the round's opening offer, if this is a later one, and then its own
+    action: Action
+    # Summed over the rounds that closed before the next decision: worth, lost share, unfairness.
+    outcome: Floats = field(default_factory=lambda: np.zeros(3))
+    rounds: int = 0
+    following: "Decision | None" = None
+
+
+class Replay:
+    def __init__(self, random: np.random.Generator, capacity: int = 30_000) -> None:
+        self.decisions: deque[Decision] = deque(maxlen=capacity)
+        self._random = random
+
+    def draw(self, count: int) -> list[Decision]:
+        return [self.decisions[i] for i in self._random.integers(len(self.decisions), size=count)]
+
+
+def outputs(network: Network, decisions: list[Decision]) -> tuple[Tensor, Tensor, Tensor]:
+    """The offers' numbers, the per-vehicle outputs of all offers in a row, and whose each is."""
+    device = next(network.parameters()).device
+    tokens = pad_sequence([decision.tokens for decision in decisions], batch_first=True)
+    ends = torch.tensor([len(decision.tokens) for decision in decisions])
+    counts = torch.tensor([len(decision.action.vehicles) for decision in decisions])
+    place = torch.arange(tokens.shape[1])
+    own = ((place < ends[:, None]) & (place >= (ends - counts)[:, None])).to(device)
+    votes, wishes, _ = network(tokens.to(device))
+    return (votes * own).sum(dim=1) / own.sum(dim=1), wishes[own], own.nonzero()[:, 0]

@@ -1,0 +1,38 @@
+"""Trained networks on disk, as safetensors that say what they are."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from sojourn.errors import InputError
+
+FORMAT = 1
+SHIPPED = Path(__file__).parent / "trained"
+
+
+def save(path: Path, kind: str, network: nn.Module, shape: Mapping[str, Any]) -> None:
+    label = json.dumps({"format": FORMAT, "kind": kind, "shape": shape})
+    partial = path.with_suffix(".partial")
+    tensors = {name: tensor.cpu().clone() for name, tensor in network.state_dict().items()}
+    save_file(tensors, partial, {"sojourn": label})
+    partial.replace(path)
+
+
+def load(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, and the shape that the network was made with."""
+    try:
+        with safe_open(path, "pt") as file:
+            label = json.loads((file.metadata() or {}).get("sojourn", "{}"))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError, ValueError) as error:
+        raise InputError(f"Cannot read the {kind} in {path}: {error}") from None
+    if (label.get("kind"), label.get("format")) != (kind, FORMAT):
+        raise InputError(
+            f"{path} is not a {kind} of format {FORMAT}, but: {label or 'unlabelled'}."
+        )
+    return tensors, label["shape"]
