@@ -36,6 +36,7 @@ JOB = {
     "train.learning-rate": 0.05,
     "train.momentum": 0.9,
     "evaluate-every": 0,
+    "report": False,
     "privacy.enabled": False,
     "secure-aggregation.enabled": False,
 }

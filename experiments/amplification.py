@@ -30,7 +30,7 @@ def accuracy(settings: dict, exponent: float) -> float:
         mock.patch.object(Run, "_test", lambda run: run._evaluate(run.workload.task.validation)),
     ):
         simulate(
-            SHARED | settings | {"rounds": 20, "out": out},
+            SHARED | settings | {"rounds": 20, "report": False, "out": out},
             lambda row: found.append(row["accuracy"]),
         )
     return 100 * float(np.mean(found[10:]))

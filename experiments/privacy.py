@@ -35,7 +35,7 @@ class HalfDriveOff(AVFL):
 def run(settings: dict) -> tuple[float, set]:
     """The final accuracy in percent, and who delivered in which round."""
     with tempfile.TemporaryDirectory() as out:
-        accuracy = simulate(settings | {"out": out, "evaluate-every": 0}).accuracy
+        accuracy = simulate(settings | {"out": out, "evaluate-every": 0, "report": False}).accuracy
         attempts = csv.DictReader(Path(out, "attempts.csv").read_text().splitlines())
     return 100 * accuracy, {(a["round"], a["vehicle"]) for a in attempts if a["alpha"]}
 

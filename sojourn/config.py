@@ -77,13 +77,17 @@ class FleetSettings(Section):
 
 class TrafficSettings(Section):
     source: str = setting(
-        "grid", "`grid`, `highway`, `parked`, a `.sumocfg`, or `traci://HOST:PORT` to attach"
+        "grid", "`grid`, `highway`, `parked`, a file or folder, or `traci://HOST:PORT` to attach"
     )
+    columns: str = setting("", "A table's columns where no header says, as `id,time,lon,lat`")
     duration: float | None = setting(
         None, "Seconds to use from the source's start. Auto is all", gt=0
     )
     density: float | None = setting(
-        None, "Vehicles per km and lane. Auto is 20 on `highway`, 7 on `grid`", ge=0.1, le=120
+        None,
+        "Vehicles per km and lane. Auto is 20 on `highway`, 7 on `grid`, 3 on a map",
+        ge=0.1,
+        le=120,
     )
     speed_mps: float | None = setting(
         None, "Auto is 30 on `highway`, and a limit of 13.9 on `grid`", ge=1, le=60
@@ -96,7 +100,16 @@ class TrafficSettings(Section):
 class RoadsideSettings(Section):
     units: int = setting(1, "Roadside units to place on the busiest spots", ge=1, le=256)
     positions: str = setting("", "Or where they stand, in the traffic's metres: `x,y; x,y`")
+    table: str = setting("", "Or a table of them, with columns x and y, or lon and lat")
     radius_m: float = setting(300.0, "Reach of a unit", gt=0)
+
+    @model_validator(mode="after")
+    def _one_way_to_place(self) -> Self:
+        if (self.units > 1) + bool(self.positions) + bool(self.table) > 1:
+            raise ValueError(
+                "Give only one of roadside.units, roadside.positions and roadside.table"
+            )
+        return self
 
 
 class RadioSettings(Section):
@@ -212,6 +225,12 @@ class Config(Section):
     )
     out: str = setting("", "The run folder; `runs/<time>` if empty")
     evaluate_every: int = setting(1, "Rounds between tests; 0 is only at the end", ge=0)
+
+    checkpoint_every_s: float = setting(
+        10.0, "Real seconds between checkpoints, at the least", ge=0
+    )
+    report: bool = setting(True, "Write `report.html` at the end")
+    tensorboard: bool = setting(False, "Also log each round for TensorBoard")
 
     early_stopping: EarlyStoppingSettings = EarlyStoppingSettings()
     task: TaskSettings = TaskSettings()

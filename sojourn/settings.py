@@ -50,6 +50,9 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
     for key in values:
         if key not in FIELDS:
             raise InputError(f"There is no setting {key!r}. Did you mean {_nearest_key(key)!r}?")
+    for key in ("traffic.source", "task.name"):  # empty, they would mean the working folder
+        if values.get(key) == "":
+            raise InputError(f"{key} cannot be empty.")
     given = {key: value for key, value in values.items() if value not in (AUTO, None)}
     try:
         return Config.model_validate(nest(_anchor_paths(given, Path.cwd())))
@@ -81,7 +84,7 @@ def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not equals:
-            raise InputError(f"--set takes KEY=VALUE, but got {pair!r}.")
+            raise InputError(f"An option takes KEY=VALUE, but got {pair!r}.")
         values[key] = _unquote(value.strip())
     return values
 
@@ -127,6 +130,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         "out",
         "scheduler.policy",
         "scheduler.predictor-weights",
+        "roadside.table",
         "task.path",
         "traffic.source",
         "task.name",

@@ -13,7 +13,13 @@ from sojourn.simulation import MobileGrid
 from sojourn.simulation.traffic.frames import Frame, Traffic
 
 OPEN = {"privacy.enabled": False, "secure-aggregation.enabled": False}
-QUICK = OPEN | {"rounds": 2, "train.epochs": 1, "round.vehicles": 6, "evaluate-every": 0}
+QUICK = OPEN | {
+    "rounds": 2,
+    "train.epochs": 1,
+    "round.vehicles": 6,
+    "evaluate-every": 0,
+    "report": False,
+}
 # One unit at the origin, and a channel that depends on distance alone.
 CALM = {
     "roadside.positions": "0,0",

@@ -1,6 +1,8 @@
 """The top-level commands."""
 
+import json
 from collections.abc import Mapping
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,9 +14,11 @@ from sojourn.cli.terminal import (
     Pairs,
     configuration,
     plain_errors,
+    print_table,
     progress,
     quieten_flower,
 )
+from sojourn.errors import RunFailedError
 
 app = typer.Typer(
     help="Federated learning for vehicles that drive out of range.",
@@ -24,25 +28,111 @@ app = typer.Typer(
 )
 app.add_typer(scheduler.app, name="scheduler")
 
+Target = Annotated[float | None, typer.Option(min=0, max=1, help="The accuracy to time, as 0.75.")]
+
+
+class Format(StrEnum):
+    SVG = "svg"
+    PDF = "pdf"
+
 
 @app.command()
 def run(
     file: ConfigFile = None,
     pairs: Pairs = None,
     out: Annotated[Path | None, typer.Option(help="The run folder.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
 ) -> None:
     """Simulate a fleet on this machine's cores.
 
     Settings come from a TOML file, or from an app's folder: by default this one, if it is one.
     """
     with plain_errors():
+        if resume and out and not file and (out / "config.toml").is_file():
+            file = out / "config.toml"
         config = configuration(file, pairs, {"out": out} if out else None)
         quieten_flower()
         from sojourn.server.local import simulate
 
         with progress("Round", config.rounds) as advance:
-            summary = simulate(config, lambda row: advance(row["round"], _state(row)))
+            summary = simulate(config, lambda row: advance(row["round"], _state(row)), resume)
     typer.echo(summary.describe())
+    if summary.stop_reason == "interrupted":
+        raise typer.Exit(130)
+
+
+@app.command()
+def compare(
+    vary: Annotated[list[str], typer.Option(metavar="KEY=A,B,C", help="Values to try.")],
+    out: Annotated[Path, typer.Option(help="Folder for the runs, results.csv and the report.")],
+    file: ConfigFile = None,
+    pairs: Pairs = None,
+    seeds: Annotated[int, typer.Option(min=1)] = 3,
+    target: Target = None,
+) -> None:
+    """Run every combination of the varied values over seeds. Finished runs are skipped."""
+    with plain_errors():
+        base = configuration(file, pairs)
+        quieten_flower()
+        from sojourn import settings
+        from sojourn.report import comparison_page
+        from sojourn.server import comparison
+
+        given = settings.parse_pairs(vary)
+        varied = {key: [value.strip() for value in text.split(",")] for key, text in given.items()}
+        cases = comparison.plan(base, varied, seeds, out)
+        with progress("Run", len(cases)) as advance:
+            failures = comparison.run_all(cases, base.workers, advance)
+        comparison.write_results(cases, out)
+        ended = [Path(c.config.out) for c in cases if Path(c.config.out, "summary.json").is_file()]
+        print_table(comparison_page.write(ended, out / "report.html", target, ("svg", "pdf")))
+        typer.echo(f"Results in {out / 'results.csv'}, {out / 'report.html'} and {out / 'figures'}")
+        if failures:
+            raise RunFailedError(f"{len(failures)} of {len(cases)} runs failed. {failures[0]}")
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs, or comparisons.")],
+    export: Annotated[list[Format] | None, typer.Option(help="Also write each figure.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Folder for a report of several runs.")] = None,
+    target: Target = None,
+) -> None:
+    """Write a run's report again, or one that compares several runs."""
+    with plain_errors():
+        from sojourn.report import comparison_page, run_page
+
+        kinds = [kind.value for kind in export or []]
+        runs = [
+            run.parent
+            for f in folders
+            for run in sorted(f.glob("runs/*/summary.json")) or [f / "run"]
+        ]
+        if runs == folders[:1]:
+            path = run_page.write(runs[0], exports=kinds)
+        else:
+            path = (
+                out or (folders[0] if len(folders) == 1 else Path("comparison"))
+            ) / "report.html"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            print_table(comparison_page.write(runs, path, target, kinds))
+    typer.echo(path)
+
+
+@app.command()
+def traffic(
+    source: Annotated[str, typer.Argument(help="grid, highway, a file or a folder.")],
+    pairs: Pairs = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show a traffic source's vehicles, extent, coverage and sojourn times."""
+    with plain_errors():
+        config = configuration(None, pairs, {"traffic.source": source})
+        from sojourn.simulation.survey import survey
+
+        facts = survey(config)
+    lines = (f"{name:32} {value}" for name, value in facts.items())
+    typer.echo(json.dumps(facts, indent=2) if as_json else "\n".join(lines))
 
 
 @app.command()

@@ -38,7 +38,7 @@ def quieten_flower() -> None:
 def plain_errors() -> Iterator[None]:
     try:
         yield
-    except (InputError, RunFailedError) as error:
+    except (InputError, RunFailedError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
@@ -61,3 +61,9 @@ def progress(unit: str, total: int) -> Iterator[Callable[[int, str], None]]:
     ) as bar:
         task = bar.add_task("starting", total=total)
         yield lambda done, text: bar.update(task, completed=done, description=text, refresh=True)
+
+
+def print_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        typer.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)))

@@ -79,8 +79,9 @@ class Trainer:
             if not imitating:
                 excess = [figures["lost"] - recipe.most_lost, recipe.least_jain - figures["jain"]]
                 self._prices = np.maximum(self._prices + recipe.dual_rate * np.array(excess), 0)
-            due = (
-                episode >= recipe.imitation_episodes and (total - episode) % recipe.trial_every == 0
+            practised = episode - recipe.imitation_episodes
+            due = episode >= recipe.imitation_episodes and (
+                episode == total or practised % recipe.trial_every == 0
             )
             yield {
                 "episode": episode,

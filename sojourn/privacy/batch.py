@@ -1,6 +1,7 @@
 """The server's side: reports are checked one by one, and summed as they come."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,32 +11,38 @@ from sojourn.privacy.keys import Roster
 from sojourn.privacy.report import Header, digest
 
 
+@dataclass
 class Batch:
-    def __init__(self, context: bytes, encoding: Encoding, roster: Roster) -> None:
-        self.context, self.encoding, self._roster = context, encoding, roster
-        self.headers: list[bytes] = []
-        self._total = np.zeros(encoding.slots, np.uint32)
-        self._vehicles: set[bytes] = set()  # also of the reports that were opened before
+    context: bytes
+    encoding: Encoding
+    roster: Roster
+    headers: list[bytes] = field(default_factory=list)
+    total: Words = field(default_factory=lambda: np.zeros(0, np.uint32))
+    vehicles: set[bytes] = field(default_factory=set)  # also of the reports opened before
+
+    def __post_init__(self) -> None:
+        if not len(self.total):
+            self.total = np.zeros(self.encoding.slots, np.uint32)
 
     def add(self, raw_header: object, vector: Words) -> None:
         """Raises RefusedError, and then the batch is as it was."""
-        header = Header.parse(raw_header, len(self._roster.helpers))
-        header.check(self.context, self._roster)
-        if vector.dtype != np.uint32 or vector.shape != self._total.shape:
+        header = Header.parse(raw_header, len(self.roster.helpers))
+        header.check(self.context, self.roster)
+        if vector.dtype != np.uint32 or vector.shape != self.total.shape:
             raise RefusedError("its masked vector has the wrong shape")
         if digest(vector.data.cast("B")) != header.vector_digest:
             raise RefusedError("its masked vector is not the one that it signed")
-        if header.vehicle in self._vehicles:
+        if header.vehicle in self.vehicles:
             raise RefusedError("its vehicle has already reported")
         if len(self.headers) == self.encoding.largest_batch:
             raise RefusedError("the batch is full")
-        self._vehicles.add(header.vehicle)
+        self.vehicles.add(header.vehicle)
         self.headers.append(header.to_bytes())
-        self._total += vector
+        self.total += vector
 
     def open(self, mask_sums: Iterable[Words]) -> Decoded:
         """Take out what has been added. Later reports make a batch of their own."""
-        total, self._total, self.headers = self._total, np.zeros_like(self._total), []
+        total, self.total, self.headers = self.total, np.zeros_like(self.total), []
         for mask_sum in mask_sums:
             if mask_sum.dtype != np.uint32 or mask_sum.shape != total.shape:
                 raise RefusedError("a helper's answer has the wrong shape")

@@ -34,6 +34,12 @@ def time_scale_s(offer: Offer, rows: Ints) -> float:
     return float(np.median(turn_s(offer, rows)))
 
 
+def usual_steps(offer: Offer, rows: Ints) -> Ints:
+    """What each could give in a round of ordinary length, if it stayed."""
+    round_s = min(offer.deadline_window_s, 1.5 * time_scale_s(offer, rows))
+    return offer.steps_within(np.full(len(offer.vehicles), round_s))[rows]
+
+
 def to_plan(offer: Offer, rows: Ints, action: Action) -> Plan:
     wishes = np.zeros((len(offer.vehicles), PER_VEHICLE))
     wishes[rows] = np.nan_to_num(action.vehicles)

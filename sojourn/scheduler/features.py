@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sojourn.radio.cells import Floats, Ints
-from sojourn.scheduler.action import time_scale_s, turn_s
+from sojourn.scheduler.action import time_scale_s, turn_s, usual_steps
 from sojourn.scheduler.offer import Offer
 
-FEATURES = 31
+FEATURES = 32
 HORIZONS = np.array([0.5, 1.0, 2.0, 4.0])  # in time scales
 
 
@@ -28,6 +28,7 @@ def features(offer: Offer, rows: Ints) -> NDArray[np.float32]:
     last_upload_s = max((c.upload_end_s for c in offer.in_flight), default=offer.now_s)
     own = [
         *(steps / unit).clip(max=5),
+        np.minimum(usual_steps(offer, rows) / unit, 5),
         _log(turn_s(offer, rows) / scale_s),
         _log(offer.transfer_s[rows] / scale_s),
         _log(vehicles.step_s[rows] * unit / scale_s),

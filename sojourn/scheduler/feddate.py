@@ -15,6 +15,8 @@ QUEUE_WEIGHT = 0.1
 
 
 class FedDate:
+    SAVED = ()
+
     over_selection: float | None = MOST_SURPLUS
 
     def schedule(self, offer: Offer) -> Plan:

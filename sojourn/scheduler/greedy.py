@@ -9,6 +9,8 @@ from sojourn.scheduler.offer import Offer, Plan
 
 @dataclass
 class Greedy:
+    SAVED = ()
+
     fairness_limit: int = 3
     over_selection: float | None = None
 

@@ -36,6 +36,8 @@ def load_actor(path: Path | None = None) -> Network:
 class Learned:
     """A round's first offer is scanned whole. Later ones continue from the state that it left."""
 
+    SAVED = ()
+
     over_selection: float | None = 1.0
 
     def __init__(self, actor: Network | None = None) -> None:

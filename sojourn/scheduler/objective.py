@@ -5,7 +5,7 @@ import numpy as np
 from sojourn.radio.cells import Floats, Ints
 
 # A round that is 1% shorter is worth this many percent of its useful steps.
-TIME_WEIGHT = 0.23
+TIME_WEIGHT = 0.26
 # The stand-in for accuracy where nothing is learned: steps, less a penalty for an α far from
 # the best. Both numbers are fitted to real runs by experiments/amplification.py.
 BEST_ALPHA_EXPONENT, ALPHA_PENALTY = 0.1, 0.39

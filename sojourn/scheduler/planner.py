@@ -20,7 +20,10 @@ LOSS_PRICE = 2.0  # of the share of a cohort that is lost
 
 @dataclass
 class Planner:
-    turn_price: float = 0.55  # a turn more than the others costs this share of a vehicle's worth
+    SAVED = ("random",)
+
+    turn_price: float = 0.3  # a turn more than the others costs this share of a vehicle's worth
+    handicap: float = 0.7  # the share of its usual steps that is taken off that worth
     over_selection: float | None = 1.0
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
@@ -51,7 +54,10 @@ class Planner:
         steps = offer.steps_within(window_s)[rows]
         typical = max(1.0, float(np.sort(steps)[-offer.places :].mean()))
         ahead = offer.past.turns[rows] - offer.mean_turns
-        wishes[:, actions.PRIORITY] = np.clip(steps / typical - self.turn_price * ahead, -4, 4)
+        # All get about as many turns, so it pays to take a vehicle when it can do more than usual.
+        usual = actions.usual_steps(offer, rows)
+        worth = (steps - self.handicap * usual) / typical - self.turn_price * ahead
+        wishes[:, actions.PRIORITY] = np.clip(worth, -4, 4)
         return Action(horizon, wishes)
 
 

@@ -16,6 +16,8 @@ class Predictor(Protocol):
 
 
 class Kinematic:
+    SAVED = ()
+
     def learn(self, tracks: Tracks, cells: Cells) -> None:
         """Geometry has nothing to learn."""
 

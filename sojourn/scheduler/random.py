@@ -8,6 +8,8 @@ Seed = int | np.random.Generator | None
 
 
 class Random:
+    SAVED = ("random",)
+
     over_selection: float | None = 1.0
 
     def __init__(self, seed: Seed = None) -> None:

@@ -20,6 +20,8 @@ log = logging.getLogger("flwr.sojourn")
 
 
 class Remote:
+    SAVED = ("fallbacks", "_run")
+
     def __init__(self, url: str, timeout_s: float = 2.0, stand_in: Greedy | None = None) -> None:
         headers = {"content-type": "application/json"}
         if token := os.environ.get(TOKEN_VARIABLE):

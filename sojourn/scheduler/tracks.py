@@ -36,6 +36,8 @@ class Moments:
 
 
 class Tracks:
+    SAVED = ("node_id", "latest", "visit", "ended", "now_s", "_visits", "_arrivals", "_began_s")
+
     def __init__(self) -> None:
         self.node_id = np.empty(0, np.uint64)
         self.latest: Moments | None = None

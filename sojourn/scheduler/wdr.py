@@ -5,7 +5,6 @@ learns this unit's own streets from the departures that it sees.
 """
 
 import math
-from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,12 +89,12 @@ class WideDeepRecurrent(nn.Module):
             nn.Linear(width, 2),
         )
 
-    def forward(self, inputs: Inputs, wide: Tensor | None = None) -> Tensor:
+    def forward(self, inputs: Inputs, wide: nn.Embedding | None = None) -> Tensor:
         """The logarithms of the safe and of the typical sojourn."""
         drive = self.recurrent(inputs.recurrent)[1][0]
         correction: Tensor = self.deep(torch.cat([inputs.deep, drive], dim=1))
         if wide is not None:
-            correction = correction + nn.functional.embedding(inputs.wide, wide).sum(dim=1)
+            correction = correction + wide(inputs.wide).sum(dim=1)
         return inputs.log_kinematic[:, None] + correction
 
 
@@ -109,9 +108,11 @@ def loss_of(predicted: Tensor, log_true: Tensor) -> Tensor:
 class Visits:
     """Pairs moments with the sojourns that followed them, once those are known."""
 
+    SAVED = ("_random", "_pending", "_last_s")
+
     def __init__(self, seed: int) -> None:
         self._random = stream(seed, "visits")
-        self._pending: dict[int, list[tuple[Moments, int]]] = defaultdict(list)
+        self._pending: dict[int, list[tuple[Moments, int]]] = {}
         self._last_s = 0.0
 
     def ended(self, tracks: Tracks) -> tuple[list[tuple[Moments, int]], list[float]]:
@@ -126,7 +127,7 @@ class Visits:
                 rows.append(seen[index])
                 sojourns_s.append(left_s - seen[index][0].time_s[0])
         for row, visit in enumerate(tracks.visit.tolist()):
-            seen = self._pending[visit]
+            seen = self._pending.setdefault(visit, [])
             if len(seen) == MOST_PENDING:  # a vehicle may stay for hours
                 del seen[self._random.integers(len(seen))]
             seen.append((tracks.latest, row))  # type: ignore[arg-type]
@@ -140,6 +141,18 @@ def gathered(rows: list[tuple[Moments, int]]) -> Moments:
 
 
 class LearnedPredictor:
+    SAVED = (
+        "_network",
+        "_wide",
+        "_optimizer",
+        "_visits",
+        "_random",
+        "_fresh",
+        "_memory",
+        "_slack",
+        "_shift",
+    )
+
     def __init__(self, seed: int = 0, path: Path | None = None) -> None:
         tensors, _ = weight_files.load(
             path or weight_files.SHIPPED / "predictor.safetensors", "predictor"
@@ -147,9 +160,9 @@ class LearnedPredictor:
         with torch.random.fork_rng(devices=[]):
             self._network = WideDeepRecurrent()
         self._network.load_state_dict(tensors)
-        self._wide = torch.zeros(BUCKETS, 2, requires_grad=True)
+        self._wide = nn.Embedding.from_pretrained(torch.zeros(BUCKETS, 2), freeze=False)
         self._optimizer = torch.optim.Adam(self._network.parameters(), lr=1e-3, fused=True)
-        self._optimizer.add_param_group({"params": [self._wide], "lr": 0.01})
+        self._optimizer.add_param_group({"params": [self._wide.weight], "lr": 0.01})
         self._visits, self._random = Visits(seed), stream(seed, "predictor")
         self._fresh: tuple[list[tuple[Moments, int]], list[float]] = [], []
         self._memory: tuple[Inputs, Tensor] | None = None

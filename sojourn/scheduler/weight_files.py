@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import torch as torch_files
 from torch import Tensor, nn
 
 from sojourn.errors import InputError
+from sojourn.files import write_atomically
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "trained"
@@ -17,10 +18,8 @@ SHIPPED = Path(__file__).parent / "trained"
 
 def save(path: Path, kind: str, network: nn.Module, shape: Mapping[str, Any]) -> None:
     label = json.dumps({"format": FORMAT, "kind": kind, "shape": shape})
-    partial = path.with_suffix(".partial")
     tensors = {name: tensor.cpu().clone() for name, tensor in network.state_dict().items()}
-    save_file(tensors, partial, {"sojourn": label})
-    partial.replace(path)
+    write_atomically(path, torch_files.save(tensors, {"sojourn": label}))
 
 
 def load(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:

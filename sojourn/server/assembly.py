@@ -60,6 +60,13 @@ def build_strategy(config: Config) -> Scheduled:
     return Adopted(stock, seed=config.seed, **shared)
 
 
+def check(config: Config) -> None:
+    """Raises for what would stop this run's strategy, without loading any data."""
+    strategy = build_strategy(config)
+    if config.secure_aggregation.enabled:
+        strategies.SecureAggregation(strategy, relayed_keys=True)
+
+
 def protect(strategy: Scheduled, workload: Workload, roster: Roster | None) -> EventStrategy:
     if roster is None:
         return strategy

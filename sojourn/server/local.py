@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 from sojourn import settings
 from sojourn.client.app import app
+from sojourn.errors import InputError
+from sojourn.server.folder import check_same
 from sojourn.server.run import OnRound, Run
 from sojourn.server.summary import Summary
 from sojourn.simulation.pool import WorkerPool
@@ -12,18 +15,29 @@ from sojourn.simulation.pool import WorkerPool
 MOST_GPU_WORKERS = 4  # each holds a CUDA context of its own
 
 
-def simulate(config: settings.Settings = None, on_round: OnRound | None = None) -> Summary:
+def simulate(
+    config: settings.Settings = None, on_round: OnRound | None = None, resume: bool = False
+) -> Summary:
     """Run a simulation, and write its run folder.
 
     `config` is a Config, a mapping of dotted keys, or the path of a TOML file. `on_round` is
-    called with each row of `rounds.csv`.
+    called with each row of `rounds.csv`. With `resume`, a run that `out` holds goes on from
+    its last checkpoint.
     """
-    run = Run(settings.load(config))
+    config = settings.load(config)
+    if resume and not config.out:
+        raise InputError("--resume needs the run's folder in --out.")
+    if resume and (finished := Summary.of_finished(Path(config.out))):
+        check_same(config)
+        return finished.checked()
+    if resume and config.traffic.source.startswith(settings.TRACI_SCHEME):
+        raise InputError("A run in an attached SUMO cannot be resumed: its traffic is gone.")
+    run = Run(config, resume)
     on_cpu = run.workload.device.type == "cpu"
-    useful = min(_cores(), run.config.round.vehicles, 10**9 if on_cpu else MOST_GPU_WORKERS)
+    useful = min(cores(), run.config.round.vehicles, 10**9 if on_cpu else MOST_GPU_WORKERS)
     with contextlib.closing(WorkerPool(app, run.config.workers or useful, fork=on_cpu)) as workers:
         return run.execute(workers, on_round)
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,8 +1,11 @@
 """The round loop, on whichever Grid does the real work."""
 
+import contextlib
+import importlib.util
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from flwr.app import ConfigRecord
@@ -12,9 +15,11 @@ from sojourn.client.workload import forget_workload, load_workload
 from sojourn.config import Config
 from sojourn.errors import InputError, RunFailedError
 from sojourn.fleet import Outcome
-from sojourn.server import assembly
-from sojourn.server.folder import RunFolder, check_free
-from sojourn.server.summary import STOP_REASONS, Summary
+from sojourn.server import assembly, checkpoint
+from sojourn.server.folder import CHECKPOINT, CONFIG, SUMMARY, RunFolder, check_free, check_same
+from sojourn.server.interruption import deferred_interrupt
+from sojourn.server.journal import Journal
+from sojourn.server.summary import Summary
 from sojourn.simulation import MobileGrid
 from sojourn.simulation.enrolment import Enrolment
 from sojourn.simulation.hosted import HostedOwners
@@ -31,9 +36,20 @@ OnRound = Callable[[Mapping[str, Any]], None]
 class Run:
     """Making one checks every setting and loads the task, before anything is started."""
 
-    def __init__(self, config: Config) -> None:
-        self._began_s = time.perf_counter()
-        check_free(config.out)
+    SAVED = (
+        *("_arrays", "_scores", "_rounds", "_earlier_wall_s", "_last_failure", "_early_stopping"),
+        *("_enrolment", "_owners", "_grid", "_strategy", "_journal", "_folder"),
+    )
+
+    def __init__(self, config: Config, resume: bool = False) -> None:
+        self._began_s, self._earlier_wall_s = time.perf_counter(), 0.0
+        self._resumes = resume and Path(config.out, CONFIG).is_file()
+        if self._resumes:
+            check_same(config)
+        else:
+            check_free(config.out)
+        if config.tensorboard and not importlib.util.find_spec("tensorboard"):
+            raise InputError("tensorboard=true needs: pip install tensorboard")
         self.workload = load_workload(config)
         config = self.config = self.workload.config
         self._enrolment, self._inner = Enrolment(self.workload), assembly.build_strategy(config)
@@ -50,67 +66,84 @@ class Run:
             self._early_stopping = EarlyStopping(stopping.patience, stopping.min_improvement)
         self._arrays = to_arrays(self.workload.model)
         self._scores: dict[str, float] | None = None  # of the current arrays, once tested
-        self._rounds = self._scheduled = 0
-        self._last_failure = ""
+        self._rounds, self._last_failure = 0, ""
 
     def execute(self, workers: Grid, on_round: OnRound | None = None) -> Summary:
-        owners = self._owners = HostedOwners(workers, self.workload, self._enrolment)
-        with MobileGrid(workers, self.config, min_vehicles=0, owners=owners) as grid:
-            self._strategy.bind(grid, max(TIMEOUT_S, assembly.deadline_s(self.config)))
-            folder, stop_reason = RunFolder(self.config, self.workload.task.metrics), "error"
+        config = self.config
+        with contextlib.ExitStack() as stack:
+            stack.callback(forget_workload)
+            self._owners = HostedOwners(workers, self.workload, self._enrolment)
+            grid = MobileGrid(workers, config, min_vehicles=0, owners=self._owners)
+            self._grid = stack.enter_context(grid)
+            self._strategy.bind(grid, max(TIMEOUT_S, assembly.deadline_s(config)))
             try:
-                stop_reason = self._loop(grid, folder, on_round)
-            except KeyboardInterrupt:
-                stop_reason = "interrupted"
-                raise
-            finally:
-                summary = self._summary(grid, folder, stop_reason)
-                folder.finish(self._arrays, summary.to_json())
-                forget_workload()
-        if not summary.delivered:
-            raise RunFailedError(f"No update was delivered. {self._diagnosis(summary)}")
-        return summary
+                self._folder = stack.enter_context(RunFolder.claim(config, self._resumes))
+                self._journal = Journal(config, self._folder, grid, self.workload.task.metrics)
+                if self._resumes and (saved := self._folder.path / CHECKPOINT).is_file():
+                    checkpoint.restore(saved, self)
+                    grid.catch_up()
+                summary = self._finish(self._loop(on_round))
+            except OSError as error:
+                raise RunFailedError(
+                    f"Cannot write the run's files: {error.strerror or error}. What was saved is "
+                    "intact: make room, then add --resume with this --out."
+                ) from error
+        return summary.checked()
 
-    def _loop(self, grid: MobileGrid, folder: RunFolder, on_round: OnRound | None) -> str:
+    def _loop(self, on_round: OnRound | None) -> str:
+        saved_s = time.perf_counter()
+        with deferred_interrupt() as interrupted:
+            while True:
+                row, stop_reason = self._round()
+                if on_round:
+                    on_round(row)
+                if stop_reason:
+                    return stop_reason
+                if (
+                    interrupted.is_set()
+                    or time.perf_counter() - saved_s >= self.config.checkpoint_every_s
+                ):
+                    self._checkpoint()
+                    saved_s = time.perf_counter()
+                if interrupted.is_set():
+                    return "interrupted"
+
+    def _round(self) -> tuple[dict[str, Any], str | None]:
         config, strategy, dispatcher = self.config, self._strategy, self._strategy.dispatcher
-        for number in range(1, config.rounds + 1):
-            arrays, _ = strategy.train_round(number, self._arrays, ConfigRecord(), grid)
-            if arrays is not None:
-                self._arrays, self._scores = arrays, None
-            stop_reason = grid.ended or ("completed" if number == config.rounds else None)
-            if not stop_reason and arrays is not None and self._has_converged():
-                stop_reason = "early-stopping"
-            if not stop_reason and self._is_spent():
-                stop_reason = "privacy-budget"
-            if stop_reason:
-                strategy.finish()
+        number = self._rounds = self._rounds + 1
+        arrays, _ = strategy.train_round(number, self._arrays, ConfigRecord(), self._grid)
+        if arrays is not None:
+            self._arrays, self._scores = arrays, None
+        if stop_reason := self._stop_reason(model_changed=arrays is not None):
+            strategy.finish()
+        for attempt in dispatcher.finished:
+            if attempt.outcome is Outcome.FAILED:
+                self._last_failure = f"vehicle {attempt.vehicle}: {attempt.reason}"
+        due = stop_reason or (config.evaluate_every and number % config.evaluate_every == 0)
+        row = {
+            **(self._test() if due else {}),
+            "round": number,
+            "virtual_s": self._grid.now(),
+            "wall_s": self._wall_s(),
+            "scheduled": len(dispatcher.enlisted),
+            "delivered": sum(a.outcome is Outcome.DELIVERED for a in dispatcher.finished),
+            **({"private_steps": self._private_steps()} if self._budget else {}),
+        }
+        self._journal.add_round(row, dispatcher.finished)
+        return row, stop_reason
 
-            self._rounds = number
-            self._scheduled += len(dispatcher.enlisted)
-            for attempt in dispatcher.finished:
-                if attempt.outcome is Outcome.FAILED:
-                    self._last_failure = f"vehicle {attempt.vehicle}: {attempt.reason}"
-            due = stop_reason or (config.evaluate_every and number % config.evaluate_every == 0)
-            row = {
-                **(self._test() if due else {}),
-                "round": number,
-                "virtual_s": grid.now(),
-                "wall_s": time.perf_counter() - self._began_s,
-                "scheduled": len(dispatcher.enlisted),
-                "delivered": sum(a.outcome is Outcome.DELIVERED for a in dispatcher.finished),
-            }
-            folder.add_attempts(dispatcher.finished)
-            folder.add_round(row)
-            if on_round:
-                on_round(row)
-            if stop_reason:
-                return stop_reason
-        raise AssertionError("the last round always gives a reason to stop")
-
-    def _test(self) -> dict[str, float]:
-        if self._scores is None:
-            self._scores = self._evaluate(self.workload.task.test)
-        return self._scores
+    def _stop_reason(self, model_changed: bool) -> str | None:
+        if self._grid.ended or self._rounds == self.config.rounds:
+            return self._grid.ended or "completed"
+        validation, stopping = self.workload.task.validation, self._early_stopping
+        if (
+            model_changed
+            and stopping
+            and validation
+            and stopping.should_stop(self._evaluate(validation))
+        ):
+            return "early-stopping"
+        return "privacy-budget" if self._is_spent() else None
 
     def _is_spent(self) -> bool:
         """Whether too few vehicles have steps left to make a round."""
@@ -121,50 +154,54 @@ class Run:
             needed = needed.clip(max=self.config.scheduler.least_steps)
         return int((self._owners.steps_left >= needed).sum()) < self._inner.least_cohort
 
-    def _epsilon(self) -> float | None:
-        """The largest over the vehicles."""
-        if (budget := self._budget) is None:
-            return None
-        return budget.epsilon_after(budget.steps - int(self._owners.steps_left.min()))
+    def _private_steps(self) -> int:
+        """Of the vehicle that has spent the most."""
+        return self._budget.steps - int(self._owners.steps_left.min()) if self._budget else 0
 
-    def _has_converged(self) -> bool:
-        validation, stopping = self.workload.task.validation, self._early_stopping
-        return bool(stopping and validation and stopping.should_stop(self._evaluate(validation)))
+    def _test(self) -> dict[str, float]:
+        if self._scores is None:
+            self._scores = self._evaluate(self.workload.task.test)
+        return self._scores
 
     def _evaluate(self, data: Examples) -> dict[str, float]:
         load_arrays(self.workload.model, self._arrays)
         return self.workload.task.evaluate(data, self.workload.device)
 
-    def _summary(self, grid: MobileGrid, folder: RunFolder, stop_reason: str) -> Summary:
-        outcomes, scores = +self._strategy.dispatcher.outcomes, self._scores or {}
-        return Summary(
+    def _wall_s(self) -> float:
+        return self._earlier_wall_s + time.perf_counter() - self._began_s
+
+    def _checkpoint(self) -> None:
+        self._earlier_wall_s, self._began_s = self._wall_s(), time.perf_counter()
+        self._folder.flush()
+        checkpoint.write(self._folder.path / CHECKPOINT, self)
+
+    def _finish(self, stop_reason: str) -> Summary:
+        dispatcher, folder, budget = self._strategy.dispatcher, self._folder, self._budget
+        outcomes, scores = +dispatcher.outcomes, self._test()
+        summary = Summary(
             folder=folder.path,
             rounds=self._rounds,
             accuracy=scores.get("accuracy"),
             loss=scores.get("loss"),
             metrics={name: scores.get(name) for name in self.workload.task.metrics},
-            virtual_s=grid.now(),
-            wall_s=time.perf_counter() - self._began_s,
-            scheduled=self._scheduled,
+            virtual_s=self._grid.now(),
+            wall_s=self._wall_s(),
+            scheduled=dispatcher.turns,
             delivered=outcomes[Outcome.DELIVERED],
-            outcomes={str(outcome): count for outcome, count in outcomes.most_common()},
-            epsilon=self._epsilon(),
+            outcomes={str(outcome): count for outcome, count in sorted(outcomes.items())},
+            epsilon=budget.epsilon_after(self._private_steps()) if budget else None,
+            budget=vars(budget) if budget else None,
             scheduler_fallbacks=getattr(self._inner.recruiter.scheduler, "fallbacks", []),
+            last_failure=self._last_failure,
             stop_reason=stop_reason,
         )
+        folder.write_model(self._arrays)
+        self._journal.finish()
+        if self.config.report:
+            from sojourn.report import run_page  # Matplotlib is slow to import
 
-    def _diagnosis(self, summary: Summary) -> str:
-        if self._last_failure:
-            cause = f"The last failure was {self._last_failure}"
-        elif Outcome.BELOW_COHORT in summary.outcomes:
-            cause = "No round got as many updates as secure-aggregation.min-cohort"
-        elif summary.scheduled:
-            cause = f"All were lost: {self._strategy.dispatcher.tally()}"
-        elif summary.stop_reason != "completed":
-            cause = f"Nobody was scheduled before {STOP_REASONS[summary.stop_reason]}"
-        else:
-            cause = (
-                "No vehicle could do its steps before it left or the round closed. "
-                "Try a longer round.deadline, a wider roadside.radius-m or a smaller model"
-            )
-        return f"{cause}. See {summary.folder}"
+            run_page.write(folder.path, summary.to_json())
+        folder.write_json(SUMMARY, summary.to_json(), indent=2)  # last: it marks the run as ended
+        if stop_reason != "interrupted":
+            (folder.path / CHECKPOINT).unlink(missing_ok=True)
+        return summary

@@ -1,9 +1,13 @@
 """How a run ended, as data and in words."""
 
-from dataclasses import asdict, dataclass
+import json
+from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from sojourn.errors import RunFailedError
+from sojourn.server.folder import SUMMARY
 
 STOP_REASONS = {
     "completed": "all rounds were run",
@@ -12,7 +16,6 @@ STOP_REASONS = {
     "early-stopping": "the validation loss stopped falling",
     "privacy-budget": "the fleet's privacy budget is spent",
     "interrupted": "it was interrupted",
-    "error": "of an error",
 }
 
 
@@ -29,20 +32,53 @@ class Summary:
     delivered: int
     outcomes: dict[str, int]
     epsilon: float | None
+    budget: dict[str, Any] | None
+    last_failure: str
     scheduler_fallbacks: list[int]  # the rounds in which greedy stood in for a service
     stop_reason: str
 
+    @classmethod
+    def of_finished(cls, folder: Path) -> Self | None:
+        """None unless the folder holds a run that has nothing left to do."""
+        if not (folder / SUMMARY).is_file():
+            return None
+        stored = json.loads((folder / SUMMARY).read_bytes())
+        summary = cls(folder, *(stored[field.name] for field in fields(cls)[1:]))
+        return None if summary.stop_reason == "interrupted" else summary
+
+    def checked(self) -> Self:
+        """Raises, with the likely cause, if nothing was delivered."""
+        if self.delivered or self.stop_reason == "interrupted":
+            return self
+        if self.last_failure:
+            cause = f"The last failure was {self.last_failure}"
+        elif "below-cohort" in self.outcomes:
+            cause = "No round got as many updates as secure-aggregation.min-cohort"
+        elif self.scheduled:
+            cause = f"All were lost: {self._losses()}"
+        elif self.stop_reason != "completed":
+            cause = f"Nobody was scheduled before {STOP_REASONS[self.stop_reason]}"
+        else:
+            cause = (
+                "No vehicle could do its steps before it left or the round closed. "
+                "Try a longer round.deadline, a wider roadside.radius-m or a smaller model"
+            )
+        raise RunFailedError(f"No update was delivered. {cause}. See {self.folder}")
+
+    def _losses(self) -> str:
+        return ", ".join(f"{n} {name}" for name, n in self.outcomes.items() if name != "delivered")
+
     def to_json(self) -> dict[str, Any]:
-        fields = asdict(self)
-        del fields["folder"]
+        stored = asdict(self)
+        del stored["folder"]
         packages = ("sojourn", "flwr", "torch", "numpy", "eclipse-sumo")
-        return fields | {
+        return stored | {
             "seeded_noise": self.epsilon is not None,
             "versions": {name: version(name) for name in packages},
         }
 
     def describe(self) -> str:
-        lost = ", ".join(f"{n} {name}" for name, n in self.outcomes.items() if name != "delivered")
+        lost = self._losses()
         lines = [
             f"Stopped after {self.rounds} rounds, because {STOP_REASONS[self.stop_reason]}.",
             f"Time       {self.virtual_s:.0f} s on the road, {self.wall_s:.1f} s here",
@@ -61,4 +97,6 @@ class Summary:
             lines.append(
                 f"Privacy    ε ≤ {self.epsilon:.2f} for every vehicle (seeded, simulated noise)"
             )
+        if self.stop_reason == "interrupted":
+            lines.append(f"Go on with sojourn run --resume --out {self.folder}")
         return "\n".join([*lines, f"Results    {self.folder}"])

@@ -10,20 +10,26 @@ from sojourn.privacy.vault import MemoryVault
 
 
 class Enrolment:
+    SAVED = ("states", "roster", "_authority_entries")
+
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
         self.states: dict[int, RecordDict] = {}
         self.helpers: list[int] = []
         self.roster: keys.Roster | None = None
+        self._authority_entries: dict[str, bytes] = {}
         config, masks = workload.config, workload.config.secure_aggregation
         if masks.enabled:
-            self._authority = keys.Authority(MemoryVault())
             self.helpers = [config.fleet.size + index for index in range(masks.helpers)]
             vaults = [state_vault(self.states.setdefault(n, RecordDict())) for n in self.helpers]
             for vault in vaults:
                 keys.pin(vault, self._authority.public_key)
             public_keys = [keys.helper_key(vault) for vault in vaults]
             self.roster = self._authority.sign_roster(public_keys, masks.min_cohort)
+
+    @property
+    def _authority(self) -> keys.Authority:
+        return keys.Authority(MemoryVault(self._authority_entries))
 
     def state(self, node: int) -> RecordDict:
         if node not in self.states:

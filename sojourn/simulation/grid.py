@@ -1,7 +1,6 @@
 """The road as a Flower Grid."""
 
 import contextlib
-import itertools
 import math
 import time
 import weakref
@@ -46,6 +45,8 @@ class MobileGrid(LocalGrid, Fleet):
     owners: by default, each node of `grid` is one vehicle.
     """
 
+    SAVED = ("_timeline", "_serial", "_work", "_answered", "_endings", "ended_jobs")
+
     virtual = True
 
     def __init__(
@@ -85,7 +86,8 @@ class MobileGrid(LocalGrid, Fleet):
         self.band_hz, self.overhead_s = self._timeline.band_hz, config.radio.overhead_s
         self.ended_jobs: dict[str, Job] | None = None  # make it a dictionary to have them kept
         self.beacon_s = traffic.step_s
-        self._serial = itertools.count()
+        self.streets = traffic.streets
+        self._serial = 0
         self._work: dict[str, Work] = {}  # of the messages under way
         self._answered: dict[str, None] = {}  # and not yet pulled
         self._endings: list[Ending] = []
@@ -117,6 +119,13 @@ class MobileGrid(LocalGrid, Fleet):
             self._endings.append(Ending(job.id, job.outcome or Outcome.FAILED, job.end_s))
         if self._road.ended:
             self.ended = "traffic-ended"
+
+    def catch_up(self) -> None:
+        """Bring the road to a restored clock. Traffic is repeatable, so it is never saved."""
+        listeners, self._road.listeners = self._road.listeners, []
+        while self._road.next_frame_s <= self.now():
+            self._road.advance()
+        self._road.listeners = listeners
 
     def _keep(self, job: Job) -> None:
         if self.ended_jobs is not None:
@@ -183,7 +192,8 @@ class MobileGrid(LocalGrid, Fleet):
         present, trips, *_ = self._road.beacons(self.now())
         ids, reached = [], []
         for message in messages:
-            ids.append(f"{next(self._serial)}")
+            self._serial += 1
+            ids.append(str(self._serial))
             set_message_id(message, ids[-1])
             owner = self._index.get(message.metadata.dst_node_id, -1)
             row = np.searchsorted(present, owner)

@@ -26,6 +26,8 @@ MASK_SAMPLES_PER_WEIGHT = 4e-4
 
 
 class HostedOwners:
+    SAVED = ("steps_left", "_pending")
+
     def __init__(self, grid: Grid, workload: Workload, enrolment: Enrolment) -> None:
         config, budget = workload.config, workload.budget
         self._grid, self._run_config, self._enrolment = grid, settings.dump(config), enrolment

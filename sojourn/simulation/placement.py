@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +19,10 @@ MOST_SITES, MOST_SIGHTINGS = 600, 4000
 def place(traffic: Traffic, settings: RoadsideSettings) -> tuple[Cells, Iterator[Frame]]:
     """The cells, and the traffic from its start, since placing them may have read ahead."""
     given = parse_positions(settings.positions)
+    if settings.table:
+        from sojourn.simulation.unit_table import read_units  # loads DuckDB
+
+        given = read_units(Path(settings.table), traffic)
     # Given units need only proof that there is traffic; a live SUMO then does not run ahead.
     wanted = math.ceil(SURVEY_S / traffic.step_s) if given is None else 1
     seen, surveyed = [], []

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from sojourn.radio.cells import Cells, Floats, Ints
-from sojourn.simulation.traffic.frames import Frame
+from sojourn.simulation.traffic.frames import NOBODY, Frame
 
 _UNSEEN, _PASSING = -2, -1  # a trip not yet in coverage; one that found no free owner
-_EMPTY = Frame(np.empty(0, np.int64), np.empty((0, 2)), np.empty((0, 2)))
 
 
 class Road:
@@ -21,7 +20,7 @@ class Road:
         self.ended = False
         self.listeners: list[Callable[[], None]] = []  # called on each frame that differs
         self._frames = frames
-        self._frame = _EMPTY
+        self._frame = NOBODY
         self._next: Frame | None = next(frames, None)
         self._owner = np.empty(0, np.int64)  # of each row of the frame
         self._covered = np.empty(0, bool)
@@ -42,7 +41,7 @@ class Road:
         """Move to the next frame, and say whether any owner came into coverage."""
         self.index += 1
         self.ended = self._next is None
-        frame, self._next = self._next or _EMPTY, next(self._frames, None)
+        frame, self._next = self._next or NOBODY, next(self._frames, None)
         if frame is self._frame:
             return False
         vanished = (frame.rows(self._frame.trips) < 0) & (self._owner >= 0)

@@ -72,6 +72,8 @@ class _Air:
 
 
 class Timeline:
+    SAVED = ("now_s", "jobs")
+
     def __init__(self, road: Road, radio: RadioSettings, seed: int) -> None:
         self.road, self.radio = road, radio
         self.channel = Channel(

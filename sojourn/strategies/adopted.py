@@ -4,7 +4,7 @@ import contextlib
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
@@ -12,6 +12,7 @@ from flwr.serverapp import strategy as flower
 from flwr.serverapp.exception import AggregationError
 from flwr.serverapp.strategy import Strategy
 
+from sojourn import snapshot
 from sojourn.errors import BadReplyError, RunFailedError
 from sojourn.flower_internals import LocalGrid
 from sojourn.strategies.dispatcher import Attempt
@@ -31,6 +32,8 @@ _NEED_ONLY_THE_MEAN = (
 
 class Adopted(Scheduled):
     """The strategy sees the scheduler's choice as its whole Grid, and samples from that."""
+
+    SAVED: ClassVar[tuple[str, ...]] = (*Scheduled.SAVED, "plain_attributes")
 
     keeps_partial_work = False
 
@@ -100,6 +103,17 @@ class Adopted(Scheduled):
         return (
             Weighting(examples_key=self.weighted_by_key) if stock in _NEED_ONLY_THE_MEAN else None
         )
+
+    @property
+    def plain_attributes(self) -> dict[str, Any]:
+        """The strategy's state, as far as it is numbers, arrays and records."""
+        return {
+            name: value for name, value in vars(self.strategy).items() if snapshot.is_data(value)
+        }
+
+    @plain_attributes.setter
+    def plain_attributes(self, values: dict[str, Any]) -> None:
+        vars(self.strategy).update(values)
 
     @property
     def name(self) -> str:

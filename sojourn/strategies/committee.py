@@ -16,6 +16,8 @@ ANSWER_S, PAUSE_S = 60.0, 1.0
 
 
 class Committee:
+    SAVED = ("_nodes",)
+
     def __init__(self, fleet: Fleet, patience_s: float) -> None:
         self._fleet, self._patience_s = fleet, patience_s
         self._nodes: dict[bytes, int] = {}  # by public key

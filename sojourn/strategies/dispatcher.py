@@ -54,6 +54,8 @@ TopUp = Callable[[int], list[Message]]
 
 
 class Dispatcher:
+    SAVED = ("outcomes", "records", "turns", "flying", "held", "_arrived")
+
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
         self.outcomes: Counter[Outcome] = Counter()

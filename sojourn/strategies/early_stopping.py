@@ -12,6 +12,8 @@ from sojourn.errors import InputError
 class EarlyStopping:
     """Stop after `patience` evaluations that beat the best by no more than `min_improvement`."""
 
+    SAVED = ("_best", "_misses")
+
     patience: int
     min_improvement: float = 0.0
     metric: str = "loss"

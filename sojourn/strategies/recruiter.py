@@ -33,6 +33,8 @@ class Call:
 
 @dataclass
 class Recruiter:
+    SAVED = ("scheduler", "predictor", "tracks")
+
     scheduler: Scheduler = field(default_factory=Random)
     predictor: Predictor = field(default_factory=Kinematic)
     margin: float = 0.1

@@ -52,6 +52,8 @@ class Scheduled(EventStrategy, FedAvg):
     margin, least_steps: see `Offer`.
     """
 
+    SAVED: ClassVar[tuple[str, ...]] = ("dispatcher", "recruiter", "rounds", "memory", "version")
+
     keeps_partial_work: ClassVar[bool] = True
     least_cohort = 1
     once_a_round = False  # binds asynchronous strategies; the others never ask twice

@@ -51,6 +51,8 @@ class SecureAggregation(EventStrategy):
     patience_s: how long to keep asking a helper that is down.
     """
 
+    SAVED = ("strategy", "roster", "_run", "_waves", "_committee")
+
     def __init__(
         self,
         strategy: Strategy,

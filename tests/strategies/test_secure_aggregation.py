@@ -65,7 +65,12 @@ def test_masked_avfl_and_dhm_by_hand(caplog):
 @pytest.mark.parametrize(
     "kind",
     [
-        *(AVFL, DHM, FedAvg, partial(AVFL, full_steps=40, amplification="sqrt", server_momentum=0.5)),
+        *(
+            AVFL,
+            DHM,
+            FedAvg,
+            partial(AVFL, full_steps=40, amplification="sqrt", server_momentum=0.5),
+        ),
         *(partial(Ruan, full_steps=40), partial(FedNova, local_momentum=0.5)),
         *(flower.FedAvg, flower.FedAvgM, flower.FedAdam, flower.FedYogi, flower.FedAdagrad),
         partial(flower.FedProx, proximal_mu=0.1),

@@ -16,10 +16,14 @@ FORMAT = 1
 CHUNK_FRAMES = 60  # a shorter chunk is the last
 
 
+def folder() -> Path:
+    return user_cache_path("sojourn") / f"traffic-{FORMAT}"
+
+
 def cached(fingerprint: str, compute: Callable[[], Frames]) -> Frames:
-    folder = user_cache_path("sojourn") / f"traffic-{FORMAT}" / fingerprint
+    chunks = folder() / fingerprint
     stored = 0
-    while (chunk := _read(folder / f"{stored}.npz")) is not None:
+    while (chunk := _read(chunks / f"{stored}.npz")) is not None:
         yield from chunk
         if len(chunk) < CHUNK_FRAMES:
             return
@@ -30,7 +34,7 @@ def cached(fingerprint: str, compute: Callable[[], Frames]) -> Frames:
         for index in itertools.count(stored):
             chunk = list(itertools.islice(fresh, CHUNK_FRAMES))
             with contextlib.suppress(OSError):  # without a cache the run is only slower
-                _write(folder / f"{index}.npz", chunk)
+                _write(chunks / f"{index}.npz", chunk)
             yield from chunk
             if len(chunk) < CHUNK_FRAMES:
                 return

@@ -1,13 +1,14 @@
 """The one form that all traffic takes."""
 
 import hashlib
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
 from sojourn.radio.cells import Floats, Ints
+from sojourn.simulation.traffic.geography import Projection
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Frame:
         return np.where(self.trips[rows] == trips, rows, -1)
 
 
+NOBODY = Frame(np.empty(0, np.int64), np.empty((0, 2)), np.empty((0, 2)))
 Frames = Generator[Frame, None, None]
 
 
@@ -42,6 +44,9 @@ class Traffic:
     frames: Frames  # closing it ends whatever computes them
     step_s: float
     endless: bool = False
+    projection: Callable[[], Projection | None] = lambda: None
+    streets: Callable[[], Iterable[Floats]] = tuple
+    counts: Mapping[str, int] = field(default_factory=dict)  # of what the source held, or lost
 
 
 def trip_numbers(names: Iterable[str]) -> Ints:

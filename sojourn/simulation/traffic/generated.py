@@ -3,6 +3,7 @@
 import itertools
 import math
 from pathlib import Path
+from urllib.parse import quote
 
 from sojourn.errors import InputError
 from sojourn.simulation.traffic import programs
@@ -44,7 +45,9 @@ def highway(scratch: Path, seed: int, density: float = 20.0, speed_mps: float = 
         for lane in range(HIGHWAY_LANES)
     ]
     driver = f'tau="{headway_s}" speedDev="0.05" maxSpeed="{2 * wish_mps}"'
-    return _scenario(scratch, seed, driver, flows, 2 * HIGHWAY_M / speed_mps)
+    return endless_scenario(
+        scratch, scratch / "road.net.xml", seed, driver, flows, 2 * HIGHWAY_M / speed_mps
+    )
 
 
 def grid(scratch: Path, seed: int, density: float = 7.0, speed_mps: float = 13.9) -> Scenario:
@@ -71,24 +74,30 @@ def grid(scratch: Path, seed: int, density: float = 7.0, speed_mps: float = 13.9
         f'period="exp({on_road / trip_s / len(pairs):.9f})"'
         for (start, first), (end, last) in pairs
     ]
-    return _scenario(scratch, seed, 'speedDev="0.1"', flows, 2 * trip_s)
+    return endless_scenario(
+        scratch, scratch / "road.net.xml", seed, 'speedDev="0.1"', flows, 2 * trip_s
+    )
 
 
-def _scenario(
-    scratch: Path, seed: int, driver: str, flows: list[str], warm_up_s: float
+def endless_scenario(
+    scratch: Path,
+    net: Path,
+    seed: int,
+    driver: str,
+    flows: list[str],
+    warm_up_s: float,
+    paths: str = "",
 ) -> Scenario:
-    net = scratch / "road.net.xml"
-    text = net.read_text()
-    net.write_text(text[text.index("<net ") :])  # the header's date would defeat the cache
     routes = scratch / "cars.rou.xml"
     routes.write_text(
         f'<routes><vType id="car" carFollowModel="IDM" length="{CAR_M}" minGap="{LEAST_GAP_M}" '
-        f"{driver}/>"
+        f"{driver}/>{paths}"
         + "".join(f'<flow type="car" begin="0" end="{FOREVER_S}" {flow}/>' for flow in flows)
-        + "</routes>"
+        + "</routes>",
+        encoding="utf-8",
     )
     options = {
-        "net-file": str(net),
+        "net-file": quote(str(net)),
         "route-files": str(routes),
         "step-length": str(LEAST_HEADWAY_S),
         "seed": str(seed),

@@ -19,6 +19,7 @@ from sojourn.simulation.traffic import programs
 
 # None of these changes how vehicles move, and each could change or block what we read.
 _DROPPED_SECTIONS = {"output", "report", "fcd_device", "traci_server"}
+_HEADER = re.compile(rb"<!-- generated on .*?-->", re.DOTALL)  # its date would defeat the cache
 _INCLUDE = re.compile(rb"<include\s+href=[\"']([^\"']+)")
 
 
@@ -45,6 +46,10 @@ class Scenario:
         if "net-file" not in options:
             raise InputError(f"{config} names no net-file, so it is not a SUMO scenario.")
         return cls(str(config), scratch, options, warm_up_s)
+
+    @property
+    def net(self) -> Path:
+        return self.scratch / unquote(self.options["net-file"])
 
     @property
     def begin_s(self) -> float:
@@ -116,7 +121,7 @@ def _content_hash(path: Path, parents: tuple[Path, ...] = ()) -> str:
             content = gzip.decompress(content)
         except (OSError, EOFError) as error:
             raise InputError(f"{path} is damaged: {error}.") from None
-    digest = hashlib.sha256(content)
+    digest = hashlib.sha256(_HEADER.sub(b"", content, count=1))
     for name in _INCLUDE.findall(content):
         included = (path.parent / name.decode()).resolve()
         if included.is_file() and included not in parents:

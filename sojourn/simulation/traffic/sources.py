@@ -5,6 +5,7 @@ import itertools
 import math
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +14,25 @@ from sojourn.config import Config, TrafficSettings
 from sojourn.errors import InputError
 from sojourn.seeds import stream
 from sojourn.settings import TRACI_SCHEME
-from sojourn.simulation.traffic import cache, generated, live, recorded
+from sojourn.simulation.traffic import cache, demand, generated, kinds, live, networks, recorded
 from sojourn.simulation.traffic.frames import Frame, Traffic
 from sojourn.simulation.traffic.scenario import Scenario
 
 GENERATORS = {"grid": generated.grid, "highway": generated.highway}
 CAR_PARK_M = 12.0  # from the unit to each side: near enough for a clear line of sight
+_MAPS = ("net", "osm", "osm.pbf")
+_ONLY_FOR = {
+    "density": (*GENERATORS, *_MAPS),
+    "speed_mps": (*GENERATORS,),
+    "columns": ("table",),
+    "live": (*GENERATORS, *_MAPS, "sumocfg", "traci"),
+    "gui": (*GENERATORS, *_MAPS, "sumocfg"),
+}
 
 
 def open_traffic(config: Config, resources: contextlib.ExitStack) -> Traffic:
     """The traffic, with whatever must end after it left on `resources`."""
     settings = config.traffic
-    if (settings.density or settings.speed_mps) and settings.source not in GENERATORS:
-        raise InputError("traffic.density and traffic.speed-mps apply only to grid and highway.")
     traffic = _open(config, resources)
     resources.callback(traffic.frames.close)
     count = math.ceil(settings.duration / traffic.step_s) if settings.duration else None
@@ -35,38 +42,56 @@ def open_traffic(config: Config, resources: contextlib.ExitStack) -> Traffic:
         else replace(frame, velocity_mps=frame.velocity_mps * settings.tempo)
         for frame in itertools.islice(traffic.frames, count)
     )
-    return Traffic(frames, traffic.step_s / settings.tempo, traffic.endless and not count)
+    endless = traffic.endless and not count
+    return replace(traffic, frames=frames, step_s=traffic.step_s / settings.tempo, endless=endless)
 
 
 def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:
-    settings = config.traffic
-    if settings.source == "parked":
+    settings, files = config.traffic, list[Path]()
+    kind = "traci" if settings.source.startswith(TRACI_SCHEME) else settings.source
+    if kind not in ("traci", "parked", *GENERATORS):
+        kind, files = kinds.identify(Path(settings.source))
+    for name, applies_to in _ONLY_FOR.items():
+        if getattr(settings, name) and kind not in applies_to:
+            raise InputError(
+                f"traffic.{name.replace('_', '-')} does not apply to {settings.source}."
+            )
+
+    if kind == "parked":
         return _parked(config.fleet.size, config.seed)
-    endless = settings.source in GENERATORS
-    if settings.source.startswith(TRACI_SCHEME):
+    if kind == "traci":
         connection = resources.enter_context(live.attached(settings.source))
+        return Traffic(live.step(connection), live.period_s(connection))
+    scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="sojourn-")))
+    if kind not in (*GENERATORS, *_MAPS, "sumocfg"):
+        from sojourn.simulation.traffic.traces.reading import open_trace  # loads DuckDB
+
+        return open_trace(kind, files, settings, scratch)
+
+    scenario, counts = _scenario(kind, settings, config.seed, scratch)
+    if settings.live or settings.gui:
+        frames = live.step(resources.enter_context(live.started(scenario, settings.gui)))
     else:
-        scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="sojourn-")))
-        scenario = _scenario(settings, config.seed, scratch)
-        if not (settings.live or settings.gui):
-            frames = cache.cached(scenario.fingerprint(), lambda: recorded.record(scenario))
-            return Traffic(frames, scenario.frame_s, endless)
-        connection = resources.enter_context(live.started(scenario, settings.gui))
-    return Traffic(live.step(connection), live.period_s(connection), endless)
+        frames = cache.cached(scenario.fingerprint(), lambda: recorded.record(scenario))
+    projection, streets = (
+        partial(f, scenario.net) for f in (networks.projection_of, networks.streets_of)
+    )
+    return Traffic(frames, scenario.frame_s, kind != "sumocfg", projection, streets, counts)  # type: ignore[arg-type]
 
 
-def _scenario(settings: TrafficSettings, seed: int, scratch: Path) -> Scenario:
-    if settings.source in GENERATORS:
-        given = settings.model_dump(include={"density", "speed_mps"}, exclude_none=True)
-        return GENERATORS[settings.source](scratch, seed, **given)
-    path = Path(settings.source)
-    if not path.is_file():
-        raise InputError(
-            f"traffic.source is not grid, highway or parked, and there is no file {path}."
-        )
-    if path.suffix.lower() not in (".sumocfg", ".cfg"):
-        raise InputError(f"traffic.source must be a .sumocfg file, but is {path}.")
-    return Scenario.read(path, scratch)
+def _scenario(
+    kind: str, settings: TrafficSettings, seed: int, scratch: Path
+) -> tuple[Scenario, dict[str, int]]:
+    given = settings.model_dump(include={"density", "speed_mps"}, exclude_none=True)
+    path, counts = Path(settings.source), dict[str, int]()
+    if kind in GENERATORS:
+        return GENERATORS[kind](scratch, seed, **given), counts
+    if kind == "sumocfg":
+        return Scenario.read(path, scratch), counts
+    if kind != "net":
+        packing = path.suffix.lower() if path.suffix.lower() in (".gz", ".bz2") else ""
+        path, counts = networks.from_osm(path, kind + packing, scratch)
+    return demand.on_network(path, settings.source, scratch, seed, **given), counts
 
 
 def _parked(count: int, seed: int) -> Traffic:

@@ -1,0 +1,136 @@
+"""The report of many runs, grouped by the settings in which they differ."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import NDArray
+from scipy import stats
+
+from sojourn.errors import InputError
+from sojourn.report.drawing import Draw, write_page
+from sojourn.report.records import RunRecords
+from sojourn.report.run_page import label_score
+
+POINTS = 200
+TARGET_SHARE = 0.95  # by default, the target is this much of the best final accuracy
+_NOT_A_METHOD = ("seed", "out", "workers", "checkpoint-every-s", "report", "tensorboard")
+
+Groups = dict[str, list[RunRecords]]
+
+
+def write(
+    folders: Iterable[Path], path: Path, target: float | None = None, exports: Iterable[str] = ()
+) -> list[list[str]]:
+    """Returns the page's table, with its header."""
+    runs = [RunRecords.read(folder) for folder in folders]
+    if len({run.score for run in runs}) != 1:
+        raise InputError("These runs cannot be compared: they need one kind of score between them.")
+    groups, score = _grouped(runs), runs[0].score
+    figures: dict[str, tuple[str, Draw]] = {
+        f"score-by-{stem}": (
+            f"{score.capitalize()} against {title}",
+            partial(_bands, groups, score, column),
+        )
+        for stem, title, column in (
+            ("time", "virtual time", "virtual_s"),
+            ("round", "rounds", "round"),
+        )
+    }
+    table = _table(groups, score, target)
+    write_page(path, "comparison.html", figures, exports, name=path.parent.name, table=table)
+    return table
+
+
+def interval(samples: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The mean over the first axis, and half the width of its 95% interval by Student's t."""
+    mean = samples.mean(axis=0)
+    if (count := len(samples)) < 2:
+        return mean, np.full_like(mean, math.nan)
+    return mean, stats.t.ppf(0.975, count - 1) * samples.std(axis=0, ddof=1) / math.sqrt(count)
+
+
+def time_to_s(run: RunRecords, target: float) -> float:
+    times_s, accuracies = run.curve("virtual_s")
+    return float(times_s[accuracies >= target].min(initial=math.inf))
+
+
+def _grouped(runs: list[RunRecords]) -> Groups:
+    keys = [
+        k for k in runs[0].config if k not in _NOT_A_METHOD and len({r.config[k] for r in runs}) > 1
+    ]
+    groups: Groups = defaultdict(list)
+    for run in runs:
+        names = (
+            f"{key}={run.config[key]}" if len(keys) > 1 else str(run.config[key]) for key in keys
+        )
+        groups[", ".join(names) or "all runs"].append(run)
+    return groups
+
+
+def _bands(groups: Groups, score: str, against: str, axes: Axes) -> None:
+    lines = []
+    for runs in groups.values():
+        curves = [curve for run in runs if len((curve := run.curve(against))[0])]
+        # Only where every seed has been tested, so that a band is always over all of them.
+        start, stop = (
+            max((x[0] for x, _ in curves), default=0),
+            min((x[-1] for x, _ in curves), default=0),
+        )
+        grid = np.linspace(start, max(start, stop), POINTS if stop > start else 1)
+        mean, half = interval(
+            np.array([np.interp(grid, x, y) for x, y in curves] or [grid * math.nan])
+        )
+        lines += axes.plot(grid, mean, marker=None if stop > start else "o")
+        limits = (0, 1) if score == "accuracy" else (-math.inf, math.inf)
+        low, high = np.clip([mean - half, mean + half], *limits)
+        axes.fill_between(grid, low, high, color=lines[-1].get_color(), alpha=0.18, linewidth=0)
+    label_score(axes, score, against)
+    axes.legend(lines, [name if len(name) < 48 else f"…{name[-46:]}" for name in groups])
+
+
+def _table(groups: Groups, score: str, target: float | None) -> list[list[str]]:
+    finals = {
+        name: np.array([run.summary[score] for run in runs], float) for name, runs in groups.items()
+    }
+    if score == "accuracy" and target is None:
+        target = (
+            math.floor(100 * TARGET_SHARE * max(final.mean() for final in finals.values())) / 100
+        )
+    header = [
+        "Setting",
+        "Runs",
+        f"Final {score}" + (", %" if score == "accuracy" else ""),
+        "Delivered, %",
+    ]
+    table = [header + ([f"Virtual s to {target:.0%}"] if score == "accuracy" else [])]
+    for name, runs in groups.items():
+        shares = np.array(
+            [run.summary["delivered"] / max(run.summary["scheduled"], 1) for run in runs]
+        )
+        final = (
+            _spread(100 * finals[name], ".1f")
+            if score == "accuracy"
+            else _spread(finals[name], ".4g")
+        )
+        table.append([name, str(len(runs)), final, _spread(100 * shares, ".1f")])
+        if score == "accuracy":
+            times_s = np.array([time_to_s(run, target or 0) for run in runs])
+            reached = int(np.isfinite(times_s).sum())
+            # A mean over the seeds that got there would flatter a method that often does not.
+            table[-1].append(
+                _spread(times_s, ".0f")
+                if reached == len(runs)
+                else f"reached by {reached} of {len(runs)}"
+            )
+    return table
+
+
+def _spread(samples: NDArray[Any], form: str) -> str:
+    mean, half = interval(samples)
+    return f"{mean:{form}}" + ("" if np.isnan(half) else f" ± {half:{form}}")

@@ -1,0 +1,89 @@
+"""A run folder, read back."""
+
+import csv
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sojourn import settings
+from sojourn.errors import InputError
+
+FORMAT = 1
+
+Table = dict[str, NDArray[Any]]  # an empty cell is NaN
+
+
+@dataclass
+class RunRecords:
+    folder: Path
+    summary: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunRecords":
+        return cls(folder, _json(folder / "summary.json"))
+
+    @cached_property
+    def config(self) -> dict[str, settings.Scalar]:
+        return settings.dump(settings.load(self.folder / "config.toml"))
+
+    @cached_property
+    def rounds(self) -> Table:
+        return _table(self.folder / "rounds.csv")
+
+    @cached_property
+    def attempts(self) -> Table:
+        return _table(self.folder / "attempts.csv")
+
+    @cached_property
+    def scene(self) -> dict[str, Any]:
+        return _json(self.folder / "scene.json")
+
+    @property
+    def score(self) -> str:
+        """The column that says how good the model is."""
+        return "loss" if self.summary["accuracy"] is None else "accuracy"
+
+    def curve(self, against: str) -> tuple[NDArray[Any], NDArray[Any]]:
+        tested = np.isfinite(self.rounds[self.score])
+        return self.rounds[against][tested], self.rounds[self.score][tested]
+
+    def true_sojourn_s(self) -> NDArray[Any]:
+        """For each attempt, until its vehicle next left coverage; NaN if it had not by the end."""
+        departures, attempts = _table(self.folder / "departures.csv"), self.attempts
+        span_s = self.summary["virtual_s"] + 1
+        left = np.append(np.sort(departures["vehicle"] * span_s + departures["left_s"]), np.inf)
+        began = attempts["vehicle"] * span_s + attempts["start_s"]
+        following = left[np.searchsorted(left, began, side="right")]
+        return np.where(following < (attempts["vehicle"] + 1) * span_s, following - began, np.nan)
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        raise InputError(
+            f"{path.parent} is not the folder of a run that has ended: no {path.name}."
+        ) from None
+    if content.get("format") != FORMAT:
+        raise InputError(f"{path} has format {content.get('format')}; this version reads {FORMAT}.")
+    return content
+
+
+def _table(path: Path) -> Table:
+    try:
+        with path.open(newline="", encoding="utf-8") as file:
+            header, *rows = csv.reader(file)
+        cells = np.array(rows, str).reshape(len(rows), len(header))
+        return {
+            name: column
+            if name == "outcome"
+            else np.where(column == "", "nan", column).astype(float)
+            for name, column in zip(header, cells.T, strict=True)
+        }
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from None

@@ -1,0 +1,125 @@
+"""The report of one run."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from sojourn.privacy.budget import Budget
+from sojourn.report.drawing import COLOURS, Draw, write_page
+from sojourn.report.records import RunRecords
+from sojourn.scheduler.objective import jain_index
+
+MOST_POINTS, MOST_TIMELINE_ROWS, EPSILON_POINTS = 1500, 40_000, 6
+AXIS_TITLES = {"virtual_s": "Virtual time, s", "round": "Round"}
+_TIMELINE = ("round", "vehicle", "start_s", "downloaded_s", "trained_s", "upload_s", "end_s")
+
+
+def write(folder: Path, summary: dict[str, Any] | None = None, exports: Iterable[str] = ()) -> Path:
+    run = RunRecords(folder, summary) if summary else RunRecords.read(folder)
+    score = run.score.capitalize()
+    figures: dict[str, tuple[str, Draw]] = {
+        "score-by-time": (f"{score} against virtual time", partial(_curve, run, "virtual_s")),
+        "score-by-round": (f"{score} against rounds", partial(_curve, run, "round")),
+        "outcomes": ("What became of the updates", partial(_outcomes, run)),
+        "sojourn": ("Predicted against true sojourn", partial(_sojourn, run)),
+        "fairness": ("Fairness", partial(_fairness, run)),
+        "bytes": ("Bytes on the air", partial(_spent, run, "bytes", 1e6, "MB")),
+        "energy": ("Energy of the vehicles", partial(_spent, run, "energy_j", 1e3, "kJ")),
+    }
+    if run.summary["budget"]:
+        figures["privacy"] = ("Privacy spent", partial(_privacy, run))
+    path = folder / "report.html"
+    values = {"name": folder.name, "summary": run.summary, "config": run.config}
+    write_page(
+        path, "run.html", figures, exports, data=_timeline(run) | {"scene": run.scene}, **values
+    )
+    return path
+
+
+def label_score(axes: Axes, score: str, against: str) -> None:
+    axes.set(xlabel=AXIS_TITLES[against], ylabel=f"Test {score}")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    if score == "accuracy":
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def _thinned(count: int) -> Any:
+    return np.unique(np.linspace(0, count - 1, min(count, MOST_POINTS)).astype(int))
+
+
+def _curve(run: RunRecords, against: str, axes: Axes) -> None:
+    x, y = run.curve(against)
+    axes.plot(x[rows := _thinned(len(x))], y[rows], marker="o" if len(x) < 10 else None)
+    label_score(axes, run.score, against)
+
+
+def _outcomes(run: RunRecords, axes: Axes) -> None:
+    counts = dict(sorted(run.summary["outcomes"].items(), key=lambda item: item[1]))
+    colours = [COLOURS[2 if name == "delivered" else 3] for name in counts]
+    axes.bar_label(axes.barh(list(counts), list(counts.values()), color=colours), padding=2)
+    axes.set(xlabel="Updates", position=(0.23, 0.15, 0.68, 0.8))
+
+
+def _sojourn(run: RunRecords, axes: Axes) -> None:
+    true_s, predicted_s = run.true_sojourn_s(), run.attempts["predicted_sojourn_s"]
+    known = np.flatnonzero(np.isfinite(true_s + predicted_s))
+    known, lost = known[_thinned(len(known))], run.attempts["outcome"] == "left-coverage"
+    for rows, label, colour in (
+        (known[~lost[known]], "stayed", 0),
+        (known[lost[known]], "left too soon", 3),
+    ):
+        axes.plot(true_s[rows], predicted_s[rows], ".", ms=3, color=COLOURS[colour], label=label)
+    axes.axline((0, 0), slope=1, color="grey", linewidth=0.7)
+    axes.set(xlabel="True sojourn, s", ylabel="Predicted, on the safe side, s")
+    axes.legend(loc="lower right", frameon=True)
+
+
+def _fairness(run: RunRecords, axes: Axes) -> None:
+    delivered = run.attempts["vehicle"][run.attempts["outcome"] == "delivered"].astype(int)
+    counts = np.bincount(delivered, minlength=int(run.config["fleet.size"]))
+    edges = np.linspace(-0.5, counts.max() + 0.5, min(counts.max() + 2, 40))
+    axes.hist(counts, edges.tolist(), rwidth=0.85, label=f"Jain's index {jain_index(counts):.2f}")
+    axes.set(xlabel="Updates delivered", ylabel="Vehicles")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(handlelength=0)
+
+
+def _spent(run: RunRecords, column: str, per_unit: float, unit: str, axes: Axes) -> None:
+    order = np.argsort(run.attempts["end_s"])
+    amounts, rows = np.nan_to_num(run.attempts[column][order]) / per_unit, _thinned(len(order))
+    useful = run.attempts["outcome"][order] == "delivered"
+    layers = [(amounts * share).cumsum()[rows] for share in (useful, ~useful)]
+    axes.stackplot(
+        run.attempts["end_s"][order][rows],
+        layers,
+        labels=["delivered", "lost"],
+        colors=COLOURS[2:4],
+    )
+    axes.set(xlabel=AXIS_TITLES["virtual_s"], ylabel=f"So far, {unit}")
+    axes.legend(loc="upper left")
+
+
+def _privacy(run: RunRecords, axes: Axes) -> None:
+    budget, rounds = Budget(**run.summary["budget"]), run.rounds
+    rows = np.unique(np.linspace(0, len(rounds["round"]) - 1, EPSILON_POINTS).astype(int))
+    spent = [budget.epsilon_after(int(steps)) for steps in rounds["private_steps"][rows]]
+    axes.plot(rounds["virtual_s"][rows], spent, marker="o", label="largest of any vehicle")
+    axes.axhline(budget.epsilon, color="grey", linewidth=0.7, label="budget")
+    axes.set(xlabel=AXIS_TITLES["virtual_s"], ylabel=f"ε at δ = {budget.delta:g}", ylim=(0, None))
+    axes.legend(loc="lower right")
+
+
+def _timeline(run: RunRecords) -> dict[str, Any]:
+    """The attempts for the page's script. A long run keeps every n-th round."""
+    attempts = run.attempts
+    stride = 1 + len(attempts["round"]) // MOST_TIMELINE_ROWS
+    rows = np.flatnonzero((attempts["round"] - 1) % stride == 0)[: 2 * MOST_TIMELINE_ROWS]
+    outcomes, codes = np.unique(attempts["outcome"][rows], return_inverse=True)
+    table = np.column_stack([*(attempts[name][rows] for name in _TIMELINE), codes]).round(2)
+    cells = [[None if np.isnan(cell) else cell for cell in row] for row in table.tolist()]
+    return {"attempts": cells, "outcomes": outcomes.tolist(), "stride": stride}

@@ -1,0 +1,117 @@
+"""What a run writes down as it goes: its tables, and the scene for the report's map."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from sojourn.config import Config
+from sojourn.fleet import UNLIMITED_STEPS, Beacons
+from sojourn.radio.cells import Ints
+from sojourn.server.folder import RunFolder
+from sojourn.simulation import MobileGrid
+from sojourn.strategies.dispatcher import Attempt
+
+ROUND_COLUMNS = (
+    "round",
+    "virtual_s",
+    "wall_s",
+    "scheduled",
+    "delivered",
+    "accuracy",
+    "loss",
+    "private_steps",
+)
+ATTEMPT_COLUMNS = (
+    *("round", "vehicle", "start_s", "end_s", "steps", "alpha", "bandwidth_hz"),
+    *(
+        "predicted_sojourn_s",
+        "outcome",
+        "downloaded_s",
+        "trained_s",
+        "upload_s",
+        "bytes",
+        "energy_j",
+    ),
+)
+MOST_SIGHTINGS, MOST_STREET_POINTS = 120_000, 40_000  # so that the report stays a few MB
+MAP_REACH = 2.5  # radii
+
+
+class Journal:
+    SAVED = ("_present", "_departures", "_scenes", "_stride", "_heard", "_sightings")
+
+    def __init__(
+        self, config: Config, folder: RunFolder, grid: MobileGrid, metrics: Iterable[str]
+    ) -> None:
+        self._config, self._folder, self._grid = config, folder, grid
+        self._round_columns = list(dict.fromkeys([*ROUND_COLUMNS, *metrics]))
+        self._present: set[int] = set()
+        self._departures: list[dict[str, float]] = []
+        self._scenes: list[tuple[float, Ints]] = []  # rows of vehicle, x and y
+        self._stride, self._heard, self._sightings = 1, 0, 0
+        self._board: Any = None
+        grid.ended_jobs = {}
+        grid.listen(self._hear)
+
+    def add_round(self, row: Mapping[str, Any], attempts: list[Attempt]) -> None:
+        self._folder.append("attempts.csv", ATTEMPT_COLUMNS, map(self._row, attempts))
+        self._folder.append("departures.csv", ("vehicle", "left_s"), self._departures)
+        self._folder.append("rounds.csv", self._round_columns, [row])
+        self._departures = []
+        if self._config.tensorboard:
+            self._log_to_tensorboard(row)
+
+    def finish(self) -> None:
+        cells = self._grid.cells
+        reach_m, streets, points = MAP_REACH * cells.radius_m, [], 0
+        for street_m in self._grid.streets():
+            if points < MOST_STREET_POINTS and cells.distances_m(street_m).min() < 2 * reach_m:
+                streets.append(street_m.round().astype(int).ravel().tolist())
+                points += len(street_m)
+        scene = {
+            "units_m": cells.centres_m.round(1).tolist(),
+            "radius_m": cells.radius_m,
+            "streets_m": streets,
+            "times_s": [round(time_s, 2) for time_s, _ in self._scenes],
+            "vehicles": [rows.ravel().tolist() for _, rows in self._scenes],
+        }
+        self._folder.write_json("scene.json", scene)
+        if self._board:
+            self._board.close()
+
+    def _hear(self, beacons: Beacons) -> None:
+        present = set(beacons.node_id.tolist())
+        self._departures += [
+            {"vehicle": v, "left_s": beacons.time_s} for v in sorted(self._present - present)
+        ]
+        if self._heard % self._stride == 0:
+            rows = np.column_stack([beacons.node_id, beacons.position_m.round()]).astype(np.int64)
+            self._scenes.append((beacons.time_s, rows))
+            self._sightings += 1 + len(rows)
+        if self._sightings > MOST_SIGHTINGS and len(self._scenes) > 1:
+            self._scenes, self._stride = self._scenes[::2], 2 * self._stride
+            self._sightings = sum(1 + len(rows) for _, rows in self._scenes)
+        self._present, self._heard = present, self._heard + 1
+
+    def _row(self, attempt: Attempt) -> dict[str, Any]:
+        row = vars(attempt) | {"bandwidth_hz": attempt.assignment.bandwidth_hz}
+        row["steps"] = attempt.steps if attempt.steps < UNLIMITED_STEPS else None
+        if job := (self._grid.ended_jobs or {}).pop(str(attempt.message_id), None):
+            row |= {
+                "downloaded_s": job.downloaded_s,
+                "trained_s": job.trained_s,
+                "upload_s": job.upload_began_s,
+                "bytes": round(job.bits_moved / 8),
+                "energy_j": job.energy_j(self._config.fleet.compute_w),
+            }
+        return row
+
+    def _log_to_tensorboard(self, row: Mapping[str, Any]) -> None:
+        from torch.utils.tensorboard import SummaryWriter  # an optional extra
+
+        folder = self._folder.path / "tensorboard"
+        self._board = self._board or SummaryWriter(str(folder), purge_step=row["round"])
+        for name, value in row.items():
+            if name != "round" and value is not None:
+                self._board.add_scalar(name, value, row["round"])

@@ -1,0 +1,1 @@
+"""Recorded positions, in the formats that people have them in."""

@@ -1,0 +1,118 @@
+"""Fixes from one table, or from a folder of them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+from duckdb import DuckDBPyConnection
+from pyarrow import compute
+
+from sojourn.errors import InputError
+from sojourn.simulation.traffic.traces import spelling
+from sojourn.simulation.traffic.traces.columns import Columns
+from sojourn.simulation.traffic.traces.fixes import Nature, load
+from sojourn.simulation.traffic.traces.tables import Table, open_table
+
+_MISSING = pa.array(["", "nan", "na", "n/a", "null", "none", "#n/a", "-"])
+
+
+def read_tables(
+    database: DuckDBPyConnection, source: Path, files: list[Path], given: str
+) -> Nature:
+    columns = load_text(database, source, files, given)
+    if "time" not in columns.roles:
+        raise InputError(
+            f"{source} has no time column. Name it: --set traffic.columns=id,time,lon,lat"
+        )
+    if columns.simulated and {"lane", "edge"} <= columns.roles.keys():
+        # SUMO lists pedestrians among the vehicles, but on an edge and in no lane.
+        database.execute("DELETE FROM raw WHERE lane IS NULL AND (FROM raw SELECT count(lane) > 0)")
+    database.execute("DELETE FROM raw WHERE x IS NULL OR y IS NULL")  # the receiver had no fix
+    if not database.sql("FROM raw LIMIT 1").fetchall():
+        raise InputError(f"{source} holds no positions.")
+    if database.sql("FROM raw WHERE time IS NULL LIMIT 1").fetchall():
+        raise InputError(f"{source} has a position without a time.")
+    vehicle, time = _vehicle(database, source, columns), spelling.seconds(database, source)
+    x, y = (spelling.number(database, axis, source) for axis in "xy")
+    database.execute(
+        f"CREATE VIEW fixes AS SELECT {vehicle} id, {time} t, {x} x, {y} y, rowid nth FROM raw"
+    )
+    return Nature(columns.degrees, columns.simulated)
+
+
+def load_text(
+    database: DuckDBPyConnection, source: Path, files: list[Path], given: str = ""
+) -> Columns:
+    """Make the table `raw`: the rows that have a position, as text, with a column for each role."""
+    first = open_table(files[0], given).columns
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for file in files:
+            table = open_table(file, given)
+            if (table.columns.roles.keys(), len(table.columns.ids)) != (
+                first.roles.keys(),
+                len(first.ids),
+            ):
+                raise InputError(f"{file} has other columns than {files[0]}.")
+            yield from _by_role(table, file.relative_to(source).as_posix())
+
+    if not load(database, "raw", batches()):
+        raise InputError(f"{source} holds no positions.")
+    for index in range(len(first.ids)):  # a spreadsheet's row of sums
+        database.execute(f"DELETE FROM raw WHERE lower(id{index}) IN ('total', 'totals', 'sum')")
+    return first
+
+
+def _by_role(table: Table, name: str) -> Iterator[pa.RecordBatch]:
+    places = table.columns.roles | {f"id{n}": at for n, at in enumerate(table.columns.ids.values())}
+    for batch in table.batches:
+        text = {
+            role: compute.utf8_trim_whitespace(batch[at].cast(pa.string()))
+            for role, at in sorted(places.items())
+        }
+        text = {
+            role: compute.if_else(
+                compute.is_in(
+                    compute.utf8_lower(cells), _MISSING[: 1 if role.startswith("id") else None]
+                ),
+                None,
+                cells,
+            )
+            for role, cells in text.items()
+        }
+        if "date" in text:  # unless the time has a date of its own
+            joined = compute.binary_join_element_wise(text.pop("date"), text["time"], " ")
+            is_clock = compute.match_substring_regex(text["time"], r"^\d\d?:")
+            text["time"] = compute.if_else(is_clock, joined, text["time"])
+        rows = pa.record_batch(text | {"file": pa.repeat(name, len(batch))})
+        yield rows.filter(compute.or_(rows["x"].is_valid(), rows["y"].is_valid()))
+
+
+def _vehicle(database: DuckDBPyConnection, source: Path, columns: Columns) -> str:
+    """SQL for the vehicle's name: the one column that can be it, or else the file's name."""
+
+    def distinct(expression: str) -> int:
+        return int(database.sql(f"SELECT count(DISTINCT {expression}) FROM raw").fetchall()[0][0])
+
+    names = {f"id{n}": name for n, name in enumerate(columns.ids)}
+    if not columns.simulated:
+        # A column that never repeats numbers the rows.
+        rows, moments = distinct("rowid"), distinct("time")
+        names = {c: n for c, n in names.items() if moments == 1 or distinct(f"(file, {c})") < rows}
+    if not names:
+        if distinct("(file, time, x, y)") > 1.5 * distinct("(file, time)"):
+            raise InputError(
+                f"{source} has several vehicles at a time, and no column that names them. "
+                "Name the columns: --set traffic.columns=id,time,lon,lat"
+            )
+        return "file"
+    column, *others = names
+    for other in others:
+        if not distinct(column) == distinct(other) == distinct(f"({column}, {other})"):
+            raise InputError(
+                f"In {source}, both {names[column]!r} and {names[other]!r} could name the vehicle. "
+                "Choose with traffic.columns, as in id,-,time,lon,lat"
+            )
+    if database.sql(f"FROM raw WHERE {column} IS NULL LIMIT 1").fetchall():
+        raise InputError(f"{source} has a position without a {names[column]!r}.")
+    return column
