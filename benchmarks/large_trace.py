@@ -42,9 +42,8 @@ def main() -> None:
             _, status, usage = os.wait4(process.pid, 0)
             if status:
                 raise SystemExit("sojourn traffic failed")
-            print(
-                f"| {gigabytes:g} | {time.perf_counter() - began_s:.1f} | {usage.ru_maxrss / 1024:.0f} |"
-            )
+            took_s = time.perf_counter() - began_s
+            print(f"| {gigabytes:g} | {took_s:.1f} | {usage.ru_maxrss / 1024:.0f} |")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A learned policy's answer as plain numbers, and how it becomes a Plan."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,10 +45,16 @@ def to_plan(offer: Offer, rows: Ints, action: Action) -> Plan:
     wishes = np.zeros((len(offer.vehicles), PER_VEHICLE))
     wishes[rows] = np.nan_to_num(action.vehicles)
     window_s = offer.window_s(wishes[:, BOLDNESS].clip(0, 1))
-    if offer.keeps_partial_work and len(rows):
+    if offer.keeps_partial_work:
         horizon_s = time_scale_s(offer, rows) * np.exp(np.clip(action.horizon, -9, 9))
         # Never so soon that a vehicle could not do the least: the round would stall.
         least_s = 1.5 * offer.transfer_s + offer.required_steps * offer.vehicles.step_s + 1e-6
         window_s = np.minimum(window_s, np.maximum(horizon_s, least_s))
     order = rows[np.argsort(-wishes[rows, PRIORITY], kind="stable")]
     return Plan(order, window_s, wishes[:, BANDWIDTH].clip(0.1, 1), wishes[:, AMPLIFICATION])
+
+
+def planned(offer: Offer, act: Callable[[Offer, Ints], Action]) -> Plan:
+    """The plan of a policy, which is not asked unless there are candidates."""
+    rows = candidates(offer)
+    return to_plan(offer, rows, act(offer, rows)) if len(rows) else Plan(rows, offer.window_s())

@@ -4,7 +4,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from sojourn.errors import InputError
@@ -45,12 +44,9 @@ class Learned:
         self._opening: tuple[int, Any] | None = None
 
     def schedule(self, offer: Offer) -> Plan:
-        rows = actions.candidates(offer)
-        return actions.to_plan(offer, rows, self.act(offer, rows))
+        return actions.planned(offer, self.act)
 
     def act(self, offer: Offer, rows: Ints) -> Action:
-        if not len(rows):
-            return Action(0.0, np.zeros((0, actions.PER_VEHICLE)))
         opening = (
             self._opening if self._opening and self._opening[0] == offer.server_round else None
         )

@@ -28,12 +28,9 @@ class Planner:
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     def schedule(self, offer: Offer) -> Plan:
-        rows = actions.candidates(offer)
-        return actions.to_plan(offer, rows, self.act(offer, rows))
+        return actions.planned(offer, self.act)
 
     def act(self, offer: Offer, rows: Ints) -> Action:
-        if not len(rows):
-            return Action(0.0, np.zeros((0, actions.PER_VEHICLE)))
         futures = _Futures(offer, rows, self.random)
 
         def worth(option: tuple[float, float, float]) -> float:
