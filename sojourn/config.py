@@ -180,7 +180,7 @@ class StrategySettings(Section):
 
 class SchedulerSettings(Section):
     name: str = setting(
-        "greedy",
+        "mamba",
         "`mamba`, `greedy`, `random`, `filter`, `oort`, `feddate`, `planner`, or a service's URL",
     )
     policy: str = setting("", "`mamba`'s weights; the shipped ones if empty")

@@ -23,7 +23,7 @@ REQUEST, HELLO, OPEN = "request", "hello", "open"
 FIELDS, WORDS = "sojourn.fields", "sojourn.words"  # the two records of a report or an answer
 
 # Statistics and step counts move further than weights, so they are scaled down into their range.
-MOMENT_SCALE, COUNTER_SCALE = 16.0, 4096.0
+MOMENT_SCALE, COUNTER_SCALE = 16.0, 1024.0
 
 
 @dataclass(frozen=True)

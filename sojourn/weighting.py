@@ -2,20 +2,27 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sojourn import records
+from sojourn.fleet import UNLIMITED_STEPS
 
 Amplification = Literal["none", "sqrt", "full", "scheduled"]
+MOST_MASKED_ALPHA = 8.0
 
 
 def beta(steps: float | None, full_steps: float | None) -> float:
     """The steps wanted over the steps done; 1 where either is unknown."""
     return max(1.0, full_steps / steps) if steps and full_steps else 1.0
+
+
+def wanted_steps(*limits: float | None) -> float | None:
+    """S: the least of what a node calls its full work and what it was assigned, where known."""
+    return min((limit for limit in limits if limit and limit < UNLIMITED_STEPS), default=None)
 
 
 def effective_steps(steps: float, momentum: float) -> float:
@@ -85,9 +92,11 @@ class Weighting:
     @property
     def planned_gain(self) -> float:
         """The α that the encoding's range allows for."""
-        if self.amplification == "none":
-            return 1.0
-        return self.max_alpha if self.max_alpha < math.inf else 8.0
+        return 1.0 if self.amplification == "none" else self.max_alpha
+
+    def bounded(self) -> Self:
+        """As a vehicle applies it. Given any α, a server could lift one update out of a sum."""
+        return replace(self, max_alpha=min(self.max_alpha, MOST_MASKED_ALPHA))
 
     def weight(self, metrics: Mapping[str, Any], delta: NDArray[Any]) -> float:
         if measure := HeterogeneityMeasure.from_config({"dhm": self.measure}):

@@ -81,7 +81,10 @@ class Layout:
             values = _part(weights, slot).reshape(slot.shape)
             if slot.dtype.kind == "f":
                 largest = np.finfo(slot.dtype).max
-                values = np.clip(values, -largest, largest)
+                least = (
+                    0 if name.endswith("running_var") else -largest
+                )  # against rounding in a mask
+                values = np.clip(values, least, largest)
             else:
                 values = np.rint(values)
             record[name] = pack(np.asarray(values, slot.dtype))

@@ -18,7 +18,7 @@ from sojourn.cli.terminal import (
     progress,
     quieten_flower,
 )
-from sojourn.errors import RunFailedError
+from sojourn.errors import InputError, RunFailedError
 
 app = typer.Typer(
     help="Federated learning for vehicles that drive out of range.",
@@ -85,6 +85,8 @@ def compare(
             failures = comparison.run_all(cases, base.workers, advance)
         comparison.write_results(cases, out)
         ended = [Path(c.config.out) for c in cases if Path(c.config.out, "summary.json").is_file()]
+        if not ended:
+            raise InputError(f"No run could start. {failures[0]}")
         print_table(comparison_page.write(ended, out / "report.html", target, ("svg", "pdf")))
         typer.echo(f"Results in {out / 'results.csv'}, {out / 'report.html'} and {out / 'figures'}")
         if failures:

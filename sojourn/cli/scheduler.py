@@ -111,11 +111,9 @@ def serve(
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8470,
 ) -> None:
-    """Serve `scheduler.name`, or else mamba. Off loopback, set SOJOURN_SCHEDULER_TOKEN."""
+    """Serve `scheduler.name`. Off loopback, set SOJOURN_SCHEDULER_TOKEN."""
     with plain_errors():
         config = configuration(file, pairs)
-        if "name" not in config.scheduler.model_fields_set:
-            config = configuration(file, pairs, {"scheduler.name": "mamba"})
         from sojourn.scheduler import catalogue, remote, service
 
         token = os.environ.get(remote.TOKEN_VARIABLE, "")

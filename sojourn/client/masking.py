@@ -17,6 +17,7 @@ from sojourn.masked_round import MaskedRound
 from sojourn.privacy import helper, keys, report
 from sojourn.privacy.encoding import Words
 from sojourn.privacy.vault import Vault
+from sojourn.weighting import wanted_steps
 
 _LAST_REPORT = "last-report"
 
@@ -97,11 +98,10 @@ secure_aggregation_mod = SecureAggregationMod()
 def _encode(
     terms: MaskedRound, received: Received, assignment: Assignment, reply: Message
 ) -> tuple[Words, int]:
-    change, rule = received.change_in(reply), terms.weighting
+    change, rule = received.change_in(reply), terms.weighting.bounded()
     said: Any = metrics_of(reply)
     steps = said.get(records.STEPS, 0)
-    assigned = assignment.full_steps if assignment.full_steps < UNLIMITED_STEPS else None
-    full_steps = said.get(records.FULL_STEPS) or assigned
+    full_steps = wanted_steps(said.get(records.FULL_STEPS), assignment.full_steps)
     if not 0 <= steps < UNLIMITED_STEPS:
         raise RefusedError(f"its metric {records.STEPS!r} is no count")
     if not rule.takes_unfinished and 0 < steps < (full_steps or 0):

@@ -1,11 +1,15 @@
 """Which models DP-SGD can train, and how others are made trainable."""
 
+import math
+
 import torch
 from opacus.validators import ModuleValidator
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from sojourn.errors import RefusedError
+
+DUMMY_ROWS = 3
 
 
 def convert(model: nn.Module) -> list[str]:
@@ -25,12 +29,21 @@ def check(model: nn.Module) -> None:
             raise RefusedError(f"its model has a {type(layer).__name__} that DP-SGD cannot train")
 
 
+def dummy(inputs: Tensor) -> Tensor:
+    """A small batch of this shape and type, with nothing of the data in it."""
+    shape = (DUMMY_ROWS, *inputs.shape[1:])
+    return torch.arange(math.prod(shape)).sin().abs().mul(1.9).reshape(shape).to(inputs)
+
+
 def mixes_samples(model: nn.Module, inputs: Tensor) -> bool:
     """Whether the first sample's output depends on the others, which clipping cannot bound."""
     outputs = []
     model.train()
     for others in (inputs[1:], inputs[1:].flip(-1).roll(1, 0) * 2 * inputs.is_floating_point()):
-        with torch.random.fork_rng(devices=[]), torch.no_grad():  # the same dropout both times
+        with (
+            torch.random.fork_rng([inputs.device] if inputs.is_cuda else []),
+            torch.no_grad(),
+        ):  # the same dropout both times
             outputs.append(model(torch.cat([inputs[:1], others.to(inputs)]))[0])
     return not torch.allclose(outputs[0], outputs[1], rtol=1e-4, atol=1e-5, equal_nan=True)
 

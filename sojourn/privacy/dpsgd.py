@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 
+from sojourn.errors import RefusedError
 from sojourn.privacy import conversion
 from sojourn.privacy.clipping import Loss, clipped_sum
 from sojourn.privacy.ledger import Ledger
@@ -98,13 +99,37 @@ def train_privately(
     if before_step:
         private.attach_step_hook(lambda _: before_step())
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    granted = ledger.charge(steps, cap)
+    granted, checked = ledger.charge(steps, cap), False
+
+    def accumulate(rows: NDArray[np.int64]) -> None:
+        nonlocal checked
+        batch = None
+        try:
+            batch = batches(rows)
+            sums = clipped_sum(model, loss, *batch, clip)
+        except Exception:
+            # Failing on one record would tell on it, so it is left out. A broken model is not.
+            if batch:
+                clipped_sum(model, loss, conversion.dummy(batch[0]), _zeros(batch[1]), clip)
+            sums = {}
+            for half in np.array_split(rows, 2) if len(rows) > 1 else ():
+                accumulate(half)
+        if batch and not checked:
+            if conversion.mixes_samples(model, conversion.dummy(batch[0])):
+                raise RefusedError("in its model, one sample's output depends on the others")
+            checked = True
+        private.accumulate(sums)
+        # A buffer that followed the data would carry it out, with no noise on it.
+        for name, buffer in model.named_buffers():
+            buffer.copy_(buffers[name])
+
     for _ in range(granted):
         rows = np.flatnonzero(noise.uniform(records) < budget.sample_rate)
         for chunk in np.array_split(rows, math.ceil(len(rows) / CHUNK)) if len(rows) else ():
-            private.accumulate(clipped_sum(model, loss, *batches(chunk), clip))
-            # A buffer that followed the data would carry it out, with no noise on it.
-            for name, buffer in model.named_buffers():
-                buffer.copy_(buffers[name])
+            accumulate(chunk)
         private.step()  # an empty batch too
     return granted
+
+
+def _zeros(targets: Tensor) -> Tensor:
+    return targets.new_zeros(conversion.DUMMY_ROWS, *targets.shape[1:])

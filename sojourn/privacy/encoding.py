@@ -21,6 +21,7 @@ class Decoded:
     mean: NDArray[np.float64]
     weight: float
     clipped: int
+    resolution: float  # one step of the mean
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class Encoding:
         if any(zeros) or weight_units <= 0:
             raise RefusedError("the masks did not cancel")
         weight = weight_units / self._per_weight
-        return Decoded(slots[: self.size] / (self._per_value * weight), weight, clipped)
+        per_unit = self._per_value * weight
+        return Decoded(slots[: self.size] / per_unit, weight, clipped, 1 / per_unit)
 
     @property
     def _per_value(self) -> float:

@@ -65,21 +65,14 @@ def check(config: Config) -> None:
     strategy = build_strategy(config)
     if config.secure_aggregation.enabled:
         strategies.SecureAggregation(strategy, relayed_keys=True)
+        _check_cohort(config)
 
 
 def protect(strategy: Scheduled, workload: Workload, roster: Roster | None) -> EventStrategy:
     if roster is None:
         return strategy
     config, budget = workload.config, workload.budget
-    for key, value in (
-        ("round.vehicles", config.round.vehicles),
-        ("fleet.size", config.fleet.size),
-    ):
-        if value < roster.min_cohort:
-            raise InputError(
-                f"{key} is {value}, below secure-aggregation.min-cohort={roster.min_cohort}. "
-                "Raise it, or set secure-aggregation.enabled=false."
-            )
+    _check_cohort(config)
     largest, rule = int(workload.examples.max()), strategy.weighting()
     deviation = 0.0
     if budget:
@@ -140,3 +133,16 @@ def _growth(config: Config) -> strategies.Growth:
     return strategies.Growth(
         first, most, config.rounds, settings.growth, settings.growth_slope, settings.growth_midpoint
     )
+
+
+def _check_cohort(config: Config) -> None:
+    least = config.secure_aggregation.min_cohort
+    for key, value in (
+        ("round.vehicles", config.round.vehicles),
+        ("fleet.size", config.fleet.size),
+    ):
+        if value < least:
+            raise InputError(
+                f"{key} is {value}, below secure-aggregation.min-cohort={least}. "
+                "Raise it, or set secure-aggregation.enabled=false."
+            )

@@ -72,7 +72,7 @@ def run_all(
                 name = Path(futures[future].config.out).name
                 try:
                     future.result()
-                except RunFailedError as error:
+                except (InputError, RunFailedError) as error:
                     failures.append(f"{name}: {error}")
                 on_done(done, name)
         except BaseException:

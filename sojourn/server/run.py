@@ -11,6 +11,7 @@ from typing import Any
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
+from sojourn.client.process import one_thread
 from sojourn.client.workload import forget_workload, load_workload
 from sojourn.config import Config
 from sojourn.errors import InputError, RunFailedError
@@ -111,7 +112,8 @@ class Run:
     def _round(self) -> tuple[dict[str, Any], str | None]:
         config, strategy, dispatcher = self.config, self._strategy, self._strategy.dispatcher
         number = self._rounds = self._rounds + 1
-        arrays, _ = strategy.train_round(number, self._arrays, ConfigRecord(), self._grid)
+        with one_thread():
+            arrays, _ = strategy.train_round(number, self._arrays, ConfigRecord(), self._grid)
         if arrays is not None:
             self._arrays, self._scores = arrays, None
         if stop_reason := self._stop_reason(model_changed=arrays is not None):

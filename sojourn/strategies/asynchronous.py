@@ -1,5 +1,6 @@
 """Rounds without a barrier: a buffer of replies ends one, and the others work on."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -7,6 +8,8 @@ from flwr.app import Message
 
 from sojourn.fleet import Outcome
 from sojourn.strategies.averaging import Averaging
+
+_REJECTED = (Outcome.FAILED, Outcome.DEADLINE)
 
 
 class Asynchronous(Averaging):
@@ -27,7 +30,7 @@ class Asynchronous(Averaging):
     def top_up(self, arrived: int) -> list[Message]:
         dispatcher = self.dispatcher
         # A node that has just failed would likely fail again, and keep the round open for ever.
-        failed = [a.vehicle for a in dispatcher.finished if a.outcome is Outcome.FAILED]
+        failed = [a.vehicle for a in dispatcher.finished if a.outcome in _REJECTED]
         asked = [a.vehicle for a in dispatcher.enlisted if self.once_a_round]
         places = self.round.cohort - len(dispatcher.unsettled)
         deadline_s = dispatcher.fleet.now() + self.window_s
@@ -37,5 +40,6 @@ class Asynchronous(Averaging):
         self.dispatcher.send(messages)
         yield from self.more(self.buffer_size)
 
-    def more(self, count: int) -> Iterator[Message]:
-        return self.dispatcher.gather(count, self.round.start_s + self.timeout_s, self.top_up)
+    def more(self, count: int, until_s: float = math.inf) -> Iterator[Message]:
+        give_up_s = min(until_s, self.round.start_s + self.timeout_s)
+        return self.dispatcher.gather(count, give_up_s, self.top_up)

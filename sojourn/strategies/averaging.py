@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 
 from flwr.app import Message, MetricRecord
 
-from sojourn.fleet import UNLIMITED_STEPS, Outcome
+from sojourn.fleet import Outcome
 from sojourn.strategies.dispatcher import Attempt
 from sojourn.strategies.event_strategy import Aggregate
 from sojourn.strategies.scheduled import Scheduled
 from sojourn.strategies.updates import Reply, Update, WeightedSum, shared_metrics
-from sojourn.weighting import beta
+from sojourn.weighting import beta, wanted_steps
 from sojourn.weights import Vector, Weights
 
 
@@ -55,14 +55,14 @@ class Averaging(Scheduled):
         attempt = self.dispatcher.attempt_of(message) or Attempt(self.round.number, node)
         attempt.steps, attempt.alpha = int(reply.steps or attempt.steps), 1.0
         origin = self.rounds.get(attempt.round, self.round)
-        assigned = attempt.assignment.full_steps
-        full_steps = assigned if assigned < UNLIMITED_STEPS else self.full_steps
         return Update(
             base=origin.weights.parameters,
             delta=reply.weights.parameters - origin.weights.parameters,
             examples=reply.examples,
             steps=reply.steps,
-            full_steps=reply.full_steps or full_steps,
+            full_steps=wanted_steps(
+                reply.full_steps, attempt.assignment.full_steps, self.full_steps
+            ),
             staleness=self.version - origin.version,
             metrics=reply.metrics,
             attempt=attempt,

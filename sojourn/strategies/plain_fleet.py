@@ -1,5 +1,6 @@
 """An ordinary Grid seen as a Fleet: nodes that are all alike, on the wall clock."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -9,6 +10,7 @@ from flwr.serverapp import Grid
 
 from sojourn.fleet import Beacons, Ending, Fleet, Outcome, VehicleStatus
 from sojourn.radio.cells import Cells
+from sojourn.strategies.dispatcher import log
 
 POLL_S = 0.05
 
@@ -42,7 +44,11 @@ class PlainFleet(Fleet):
 
     def wait_for_vehicles(self, count: int) -> None:
         self._poll()
-        while self.size < count:
+        for polls in itertools.count():
+            if (connected := len(list(self._grid.get_node_ids()))) >= count:  # helpers count too
+                return
+            if polls % 200 == 0:
+                log.info("Waiting for nodes to connect: %d of %d.", connected, count)
             time.sleep(POLL_S)
 
     @property

@@ -234,6 +234,8 @@ class Scheduled(EventStrategy, FedAvg):
     def cohort_of(self, server_round: int) -> int:
         """How many nodes the round asks. Waits until there are enough to begin."""
         fleet, cohort = self.dispatcher.fleet, self.cohort
+        if self.fraction_train == 0:
+            return 0
         fleet.wait_for_vehicles(
             max(self.min_available_nodes, 1 if cohort else self.min_train_nodes)
         )

@@ -1,5 +1,6 @@
 """Any averaging strategy, on sums whose parts the server never sees."""
 
+import itertools
 import math
 import os
 import secrets
@@ -13,7 +14,7 @@ from flwr.serverapp.strategy import Strategy
 
 from sojourn import masked_round, records
 from sojourn.errors import BadReplyError, InputError, RefusedError
-from sojourn.fleet import UNLIMITED_STEPS, Outcome
+from sojourn.fleet import Outcome
 from sojourn.flower_internals import set_message_id
 from sojourn.masked_round import MaskedRound
 from sojourn.privacy.batch import Batch
@@ -26,8 +27,11 @@ from sojourn.strategies.dispatcher import Attempt, log
 from sojourn.strategies.event_strategy import Aggregate, EventStrategy
 from sojourn.strategies.scheduled import Scheduled
 from sojourn.strategies.updates import positive
+from sojourn.weighting import MOST_MASKED_ALPHA, wanted_steps
 from sojourn.weights import Layout, Weights
 
+CONNECTING_S = 10.0  # to wait longer for nodes, set the strategy's min_available_nodes
+COARSEST = 1e-2  # rounding step of an opened mean
 WAVE_SPARES = 1.4  # an asynchronous wave is this many minimum cohorts, so that it can lose some
 
 
@@ -36,6 +40,8 @@ class _Wave:
     """The vehicles that were sent one model, and the batch of their reports."""
 
     batch: Batch
+    start_s: float
+    give_up_s: float = math.inf  # on stragglers, once the batch is large enough without them
     members: list[Attempt] = field(default_factory=list)
 
 
@@ -79,7 +85,7 @@ class SecureAggregation(EventStrategy):
             roster = Roster.from_json(Path(roster).read_text(encoding="utf-8"))
         self._signed, self._helpers, self._patience_s = roster, helpers, patience_s
         self.min_cohort = roster.min_cohort if roster else min_cohort
-        self._weighting, self._update_range = weighting, update_range
+        self._weighting, self._update_range = weighting.bounded(), update_range
         self._max_weight = max_weight if weighting.by == "examples" else 1.0
         self._run = secrets.token_hex(16)
         self._committee: Committee | None = None
@@ -89,6 +95,7 @@ class SecureAggregation(EventStrategy):
 
     def summary(self) -> None:
         log.info("\t├──> Masked, in batches of at least %d", self.min_cohort)
+        log.info("\t├──> α is at most %g inside a mask", MOST_MASKED_ALPHA)
         self.strategy.summary()
 
     def bind(self, grid: Grid, timeout_s: float | None = None) -> None:
@@ -102,10 +109,18 @@ class SecureAggregation(EventStrategy):
             self.roster = self._signed
         else:
             log.warning("Keys are relayed: masks protect only against a merely curious server.")
-            self.strategy.cohort_of(1)  # waits for the nodes to connect
+            self._wait_for_nodes()
             self.roster = self._committee.appoint(self._helpers, self.min_cohort)
         if not self.dispatcher.fleet.virtual or self.strategy.cohort is not None:
+            self._wait_for_nodes()
             self.strategy.check_cohort(self.min_cohort)
+
+    def _wait_for_nodes(self) -> None:
+        self.strategy.cohort_of(1)
+        fleet = self.dispatcher.fleet
+        give_up_s = fleet.now() + min(CONNECTING_S, self._patience_s)
+        while not fleet.virtual and fleet.size < self.min_cohort and fleet.now() < give_up_s:
+            fleet.wait_until(give_up_s)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -119,14 +134,22 @@ class SecureAggregation(EventStrategy):
             max_weight=self._max_weight,
         )
         terms = MaskedRound(self._run, server_round, self.roster, encoding, self._weighting)
-        self._waves[server_round] = _Wave(Batch(terms.context(arrays), encoding, self.roster))
+        self._waves[server_round] = _Wave(
+            Batch(terms.context(arrays), encoding, self.roster), self.dispatcher.fleet.now()
+        )
         config = ConfigRecord({**config, **terms.to_config()})
         return self.strategy.configure_train(server_round, arrays, config, grid)
 
     def gather(self, messages: Iterable[Message]) -> Iterator[Message]:
-        yield from self.strategy.gather(messages)
-        while isinstance(self.strategy, Asynchronous) and not self._may_move_on():
-            if (reply := next(self.strategy.more(1), None)) is None:
+        if not isinstance(strategy := self.strategy, Asynchronous):
+            yield from strategy.gather(messages)
+            return
+        self.dispatcher.send(messages)
+        for count in itertools.count():
+            if count >= strategy.buffer_size and self._may_move_on():
+                return
+            stranded = (w.give_up_s for n, w in self._waves.items() if self._is_stranded(n))
+            if (reply := next(strategy.more(1, min(stranded, default=math.inf)), None)) is None:
                 return
             yield reply
 
@@ -141,6 +164,7 @@ class SecureAggregation(EventStrategy):
 
     def finish(self) -> None:
         self.strategy.finish()
+        self._run = secrets.token_hex(16)  # helpers would take another start for a replay
         for number in list(self._waves):
             self.dispatcher.release(self._waves.pop(number).members, Outcome.BELOW_COHORT)
 
@@ -165,19 +189,25 @@ class SecureAggregation(EventStrategy):
         wave.batch.add(masked_round.fields_of(reply).get("header"), masked_round.words_of(reply))
         wave.members.append(attempt)
         self.dispatcher.hold(attempt)
+        if len(wave.members) == self.min_cohort:  # stragglers get as long again
+            wave.give_up_s = 2 * self.dispatcher.fleet.now() - wave.start_s
         # The vehicle has applied α itself. For the record, it is worked out again here.
         assigned = attempt.assignment
-        full_steps = assigned.full_steps if assigned.full_steps < UNLIMITED_STEPS else None
+        full_steps = wanted_steps(assigned.full_steps)
         attempt.steps = int(steps or attempt.steps)
         attempt.alpha = self._weighting.alpha(steps, full_steps, assigned.alpha_cap)
 
     def _awaited(self, number: int) -> int:
         return sum(attempt.round == number for attempt in self.dispatcher.unsettled)
 
+    def _is_stranded(self, number: int) -> bool:
+        """Whether opening the batch now would leave stragglers too few for one of their own."""
+        return 0 < self._awaited(number) < self.min_cohort
+
     def _is_ripe(self, number: int) -> bool:
-        """Large enough to open, without leaving behind stragglers too few for a batch."""
-        stranded = 0 < self._awaited(number) < self.min_cohort
-        return len(self._waves[number].members) >= self.min_cohort and not stranded
+        wave, fleet = self._waves[number], self.dispatcher.fleet
+        waits = self._is_stranded(number) and fleet.now() < wave.give_up_s and not fleet.ended
+        return len(wave.members) >= self.min_cohort and not waits
 
     def _may_move_on(self) -> bool:
         full_wave = len(self.dispatcher.enlisted) >= math.ceil(WAVE_SPARES * self.min_cohort)
@@ -186,7 +216,7 @@ class SecureAggregation(EventStrategy):
     def _settle(self, number: int) -> Message | None:
         wave, mean = self._waves[number], None
         if self._is_ripe(number) and self._committee:
-            members, wave.members = wave.members, []
+            members, wave.members, wave.give_up_s = wave.members, [], math.inf
             try:
                 sums = self._committee.mask_sums(self.roster, wave.batch)
                 mean = self._as_reply(number, wave.batch.open(sums), len(members))
@@ -204,6 +234,12 @@ class SecureAggregation(EventStrategy):
             log.warning("%d values were clipped in a mask. Raise update_range.", opened.clipped)
         strategy = self.strategy
         base, by_work = strategy.rounds[number].weights, self._weighting.momentum is not None
+        # FedNova multiplies the whole update by one slot, whose rounding must not show.
+        if opened.resolution > (abs(opened.mean[-1]) / 100 if by_work else COARSEST):
+            raise InputError(
+                f"max_weight={self._max_weight:g} is far above these nodes' weights of about "
+                f"{opened.weight / reports:g}, and rounding would drown their updates. Lower it."
+            )
         change = masked_round.from_vector(strategy.layout, opened.mean, by_work)
         mean = Weights(base.parameters + change.parameters, base.statistics + change.statistics)
         metrics = MetricRecord({strategy.weighted_by_key: opened.weight})

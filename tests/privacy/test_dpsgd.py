@@ -1,3 +1,4 @@
+import copy
 import random
 
 import numpy as np
@@ -187,3 +188,28 @@ def test_a_buffer_cannot_follow_the_data():
     model.register_forward_pre_hook(count)
     private_turn(MemoryVault(), 100, 3, model=model)
     assert model.seen == 0
+
+
+def turn_on(model, inputs, targets):
+    ledger = Ledger(MemoryVault())
+    ledger.enrol(Budget(99, 1e-5, sample_rate=1.0, noise=0.0, steps=9), examples=5)
+    sgd = torch.optim.SGD(model.parameters(), lr=1)
+    train_privately(
+        model, sgd, cross_entropy, lambda r: (inputs[r], targets[r]), len(inputs), ledger, 1
+    )
+    return model.weight.detach()
+
+
+def test_a_record_that_raises_is_left_out_but_a_broken_model_is_not_hidden():
+    model, inputs, targets = nn.Linear(3, 2), torch.randn(5, 3), torch.tensor([0, 1, 0, 1, 77])
+    without = turn_on(copy.deepcopy(model), inputs[:4], targets[:4])
+    assert torch.allclose(turn_on(model, inputs, targets), without, atol=1e-6)
+    with pytest.raises(RuntimeError, match="shapes"):
+        turn_on(nn.Linear(4, 2), inputs, targets)
+
+
+def test_a_model_that_mixes_samples_is_refused():
+    model = nn.Linear(3, 2)
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0] - inputs[0].mean(0))
+    with pytest.raises(RefusedError, match="depends on the others"):
+        turn_on(model, torch.randn(5, 3), torch.zeros(5, dtype=torch.long))

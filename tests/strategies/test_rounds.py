@@ -118,3 +118,12 @@ def test_importing_the_strategies_loads_nothing_heavy():
     code = "import sys, sojourn.strategies, sojourn.client, sojourn.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "ray", "sumo", "traci"} & set(loaded)
+
+
+def test_a_node_that_does_all_its_assigned_steps_has_finished():
+    assert one_round(FedAvg(full_steps=10), Nodes(*[adds(num_steps=10, full_steps=20)] * 2)) == 1
+
+
+def test_a_fraction_of_zero_trains_nobody():
+    nodes = Nodes(adds(), adds())
+    assert (one_round(AVFL(fraction_train=0.0), nodes), nodes.sent) == (None, [])

@@ -1,5 +1,6 @@
 """The wrapper and its mod, on a stock Grid and on the road."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -114,7 +115,7 @@ def test_a_strategy_that_needs_single_updates_is_refused(kind):
 def test_a_cohort_below_the_minimum_fails_before_round_one(strategy, nodes, setting):
     grid = relaying(*[adds()] * nodes)
     with pytest.raises(InputError, match=setting):
-        weight(masked(strategy), grid)
+        weight(masked(strategy, patience_s=0.1), grid)
     assert not any("arrays" in message.content for message in grid.sent)
 
 
@@ -232,3 +233,39 @@ def test_asked_again_a_vehicle_sends_the_same_bytes_and_refuses_relayed_keys(cer
     strategy = masked(AVFL(fraction_evaluate=0))
     assert weight(strategy, grid) == 0
     assert "not signed" in grid.answers[-1].error.reason
+
+
+def test_a_vehicle_bounds_alpha_whatever_the_server_asks():
+    strategy = masked(AVFL(full_steps=400, amplification="full", fraction_evaluate=0))
+    strategy._weighting = replace(strategy._weighting, max_alpha=1e3)
+    assert weight(strategy, relaying(*[adds(1.0, 900, num_steps=1)] * 3)) == pytest.approx(
+        8, abs=1e-3
+    )
+
+
+def test_a_masked_variance_is_never_negative():
+    model = arrays(w=np.zeros(1), **{"a.running_var": np.ones(999)})
+    result, _ = masked(AVFL()).train_round(
+        1, model, ConfigRecord(), relaying(*[adds(-1 + 1e-9, 7)] * 3)
+    )
+    assert 0 <= result["a.running_var"].numpy().min() < 1e-3
+
+
+def test_one_slow_node_does_not_hold_up_an_asynchronous_wave():
+    nodes = Nodes(*[with_mods(adds(), RELAYED)] * 6, seconds=[0] * 5 + [999])
+    strategy = masked(FedBuff(buffer_size=5, fraction_evaluate=0))
+    assert weight(strategy, nodes, 2) == pytest.approx(2, abs=1e-4)
+
+
+def test_weights_far_below_max_weight_stop_the_run():
+    strategy = SecureAggregation(FedNova(), relayed_keys=True, min_cohort=3)
+    with pytest.raises(InputError, match="max_weight"):
+        weight(strategy, relaying(*[adds(num_steps=2)] * 3))
+
+
+def test_a_strategy_can_be_started_twice_and_helpers_count_as_available(certified):
+    roster, configs = certified
+    grid = Nodes(*[with_mods(adds(1.0, 100), secure_aggregation_mod)] * 5, configs=configs)
+    strategy = SecureAggregation(AVFL(min_available_nodes=5, fraction_evaluate=0), roster)
+    assert [weight(strategy, grid) for _ in range(2)] == pytest.approx([1, 1], abs=1e-3)
+    assert strategy.dispatcher.tally() == "6 delivered"
