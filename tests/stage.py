@@ -19,6 +19,7 @@ QUICK = OPEN | {
     "round.vehicles": 6,
     "evaluate-every": 0,
     "report": False,
+    "scheduler.name": "greedy",
 }
 # One unit at the origin, and a channel that depends on distance alone.
 CALM = {

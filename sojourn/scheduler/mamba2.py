@@ -53,7 +53,14 @@ class Mamba2(nn.Module):
         scan = _step if length == 1 else _fused_scan if x.is_cuda and _has_kernels() else _scan
         y, memory = scan(x, step, -self.A_log.exp(), b, c, memory)
         y = torch.addcmul(y, x, self.D[:, None]).flatten(2) * functional.silu(gate)
-        return self.out_proj(self.norm(y)), State(history[:, length:], memory)
+        return self.out_proj(rms_norm(self.norm, y)), State(history[:, length:], memory)
+
+
+def rms_norm(norm: nn.RMSNorm, values: Tensor) -> Tensor:
+    """As calling the layer, which on a CPU makes several more passes over the values."""
+    length = torch.linalg.vector_norm(values, dim=-1, keepdim=True)
+    scale = torch.rsqrt(length.square() / values.shape[-1] + (norm.eps or 0))
+    return values * scale * norm.weight
 
 
 def _step(
@@ -88,7 +95,7 @@ def _scan(
     for chunk_added, chunk_kept in zip(added.unbind(1), kept[..., -1:, :].unbind(1), strict=True):
         entering.append(memory)
         memory = torch.addcmul(chunk_added, memory, chunk_kept)
-    y = y + (c * kept) @ torch.stack(entering, dim=1)
+    y += (c * kept) @ torch.stack(entering, dim=1)
     return y.transpose(2, 3).flatten(1, 2)[:, :length], memory
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sojourn.scheduler.action import PER_VEHICLE
 from sojourn.scheduler.features import FEATURES
-from sojourn.scheduler.mamba2 import Mamba2, State
+from sojourn.scheduler.mamba2 import Mamba2, State, rms_norm
 
 EncoderName = Literal["mamba", "lstm", "transformer"]
 
@@ -29,7 +29,7 @@ class MambaEncoder(nn.Module):
     def forward(self, hidden: Tensor, states: list[State] | None) -> tuple[Tensor, list[State]]:
         after = []
         for index, (norm, mixer) in enumerate(zip(self.norms, self.mixers, strict=True)):
-            change, state = mixer(norm(hidden), states[index] if states else None)
+            change, state = mixer(rms_norm(norm, hidden), states[index] if states else None)
             hidden = hidden + change
             after.append(state)
         return hidden, after

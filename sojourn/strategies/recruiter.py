@@ -1,5 +1,6 @@
 """MR-VFL's steps 1 to 4: read the beacons, predict sojourns, and let the scheduler choose."""
 
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
@@ -101,7 +102,8 @@ class Recruiter:
             )
             moments = self.tracks.moments(beacons).take(free)
             sojourn_s, typical_s = self.predictor.predict(moments, fleet.cells)
-        past = np.array([records.get(node, NO_RECORD) for node in vehicles.node_id.tolist()]).T
+        known = (records.get(node, NO_RECORD) for node in vehicles.node_id.tolist())
+        past = np.fromiter(itertools.chain.from_iterable(known), float).reshape(len(free), -1).T
         turns, deliveries, last_round = past[:3].astype(np.int64)
         alive = (a.steps for a in dispatcher.enlisted if a.outcome in (None, Outcome.DELIVERED))
         return Offer(
