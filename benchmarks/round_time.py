@@ -64,8 +64,12 @@ def sojourn(through_flower: bool, clients: int, rounds: int) -> dict[str, float]
 
 
 def peer(command: str, clients: int, rounds: int) -> dict[str, float]:
-    output = output_of([*shlex.split(command), f"--clients={clients}", f"--rounds={rounds}"])
-    return json.loads(output.splitlines()[-1])
+    arguments = [*shlex.split(command), f"--clients={clients}", f"--rounds={rounds}"]
+    for _ in range(5):  # under torchrun, one rank may abort at exit and take the other along
+        done = subprocess.run(arguments, capture_output=True, text=True)
+        if done.stdout.rstrip().endswith("}"):
+            return json.loads(done.stdout.splitlines()[-1])
+    raise SystemExit(done.stderr)
 
 
 def main() -> None:

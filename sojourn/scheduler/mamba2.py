@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,11 +56,11 @@ class Mamba2(nn.Module):
         return self.out_proj(rms_norm(self.norm, y)), State(history[:, length:], memory)
 
 
-def rms_norm(norm: nn.RMSNorm, values: Tensor) -> Tensor:
+def rms_norm(norm: Any, values: Tensor) -> Tensor:
     """As calling the layer, which on a CPU makes several more passes over the values."""
     length = torch.linalg.vector_norm(values, dim=-1, keepdim=True)
-    scale = torch.rsqrt(length.square() / values.shape[-1] + (norm.eps or 0))
-    return values * scale * norm.weight
+    scale = torch.rsqrt(length.square() / values.shape[-1] + norm.eps)
+    return torch.mul(values * scale, norm.weight)
 
 
 def _step(
