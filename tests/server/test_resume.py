@@ -2,6 +2,7 @@ import contextlib
 import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from sojourn import simulate, snapshot
+from sojourn import settings, simulate, snapshot
 from sojourn.errors import InputError, RunFailedError
 from tests.stage import QUICK, table
 
@@ -130,3 +131,16 @@ def test_a_signal_leaves_no_process_and_a_run_that_goes_on(tmp_path, ending):
     assert not processes_in(tmp_path)
     subprocess.run([*command, "--resume"], check=True, **options)
     assert [int(row["round"]) for row in table(tmp_path / "out/rounds.csv")] == list(range(1, 15))
+
+
+@pytest.mark.parametrize(
+    "stored", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name
+)
+def test_what_a_release_stored_still_resumes(stored, tmp_path):
+    """Each folder is a run that was broken off after round 3. Add one for each new format."""
+    folder, rounds = shutil.copytree(stored, tmp_path / "run"), []
+    config = settings.load(folder / "config.toml", {"out": folder})
+    summary = simulate(config, lambda row: rounds.append(row["round"]), resume=True)
+    assert rounds == [3, 4]
+    assert summary.scheduled == len(table(folder / "attempts.csv"))
+    assert "failed" not in summary.outcomes
