@@ -1,9 +1,7 @@
 """Settings of a process that make its training fast and repeatable."""
 
-import contextlib
 import ctypes
 import platform
-from collections.abc import Iterator
 from functools import cache
 
 import torch
@@ -19,17 +17,6 @@ def prepare(device: torch.device, seed: int) -> None:
     if device.type == "cuda":
         torch.cuda.manual_seed_all(seed)
         torch.backends.cudnn.deterministic = True
-
-
-@contextlib.contextmanager
-def one_thread() -> Iterator[None]:
-    """For the server's small networks, whose decisions must not depend on the cores either."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 @cache

@@ -14,6 +14,7 @@ from sojourn.scheduler.action import Action
 from sojourn.scheduler.features import features
 from sojourn.scheduler.networks import Network, Shape
 from sojourn.scheduler.offer import Offer, Plan
+from sojourn.scheduler.threads import one_thread
 
 
 def save_actor(actor: Network, path: Path) -> None:
@@ -50,8 +51,8 @@ class Learned:
         opening = (
             self._opening if self._opening and self._opening[0] == offer.server_round else None
         )
-        inputs = torch.from_numpy(features(offer, rows)).to(next(self._actor.parameters()).device)
-        with torch.inference_mode():
+        inputs = torch.tensor(features(offer, rows)).to(next(self._actor.parameters()).device)
+        with torch.inference_mode(), one_thread():
             votes, wishes, state = self._actor(inputs[None], opening and opening[1])
         self._opening = opening or (offer.server_round, state)
         return Action(float(votes.mean()), wishes[0].double().numpy(force=True))

@@ -27,7 +27,8 @@ def load(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
             label = json.loads((file.metadata() or {}).get("sojourn", "{}"))
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Copied, since the last bit of a product depends on how its memory is aligned.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError, ValueError) as error:
         raise InputError(f"Cannot read the {kind} in {path}: {error}") from None
     if (label.get("kind"), label.get("format")) != (kind, FORMAT):

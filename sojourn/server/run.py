@@ -11,11 +11,11 @@ from typing import Any
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
-from sojourn.client.process import one_thread
 from sojourn.client.workload import forget_workload, load_workload
 from sojourn.config import Config
 from sojourn.errors import InputError, RunFailedError
 from sojourn.fleet import Outcome
+from sojourn.scheduler.threads import one_thread
 from sojourn.server import assembly, checkpoint
 from sojourn.server.folder import CHECKPOINT, CONFIG, SUMMARY, RunFolder, check_free, check_same
 from sojourn.server.interruption import deferred_interrupt
