@@ -32,6 +32,7 @@ def quieten_flower() -> None:
     import flwr  # noqa: F401  (it sets its logger's level as it is imported)
 
     logging.getLogger("flwr").setLevel(logging.WARNING)
+    logging.root.addHandler(logging.NullHandler())  # or Opacus adds one that repeats each line
 
 
 @contextlib.contextmanager
