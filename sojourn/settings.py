@@ -24,6 +24,8 @@ AUTO = "auto"  # TOML and Flower's run config have no null
 NAMED_TRAFFIC = ("grid", "highway", "parked")
 NAMED_TASKS = ("fashion-mnist-sample", "fashion-mnist", "emnist", "cifar10")
 TRACI_SCHEME = "traci://"
+# These change nothing that a run computes: it may resume with others, and compares as the same.
+INCIDENTAL_KEYS = ("out", "workers", "checkpoint-every-s", "report", "tensorboard")
 DEPENDENT_DEFAULTS = ("fleet.size",)  # on the task, so a Flower app must leave them open
 
 

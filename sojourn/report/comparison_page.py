@@ -16,10 +16,11 @@ from sojourn.errors import InputError
 from sojourn.report.drawing import Draw, write_page
 from sojourn.report.records import RunRecords
 from sojourn.report.run_page import label_score
+from sojourn.settings import INCIDENTAL_KEYS
 
 POINTS = 200
 TARGET_SHARE = 0.95  # by default, the target is this much of the best final accuracy
-_NOT_A_METHOD = ("seed", "out", "workers", "checkpoint-every-s", "report", "tensorboard")
+_NOT_A_METHOD = ("seed", *INCIDENTAL_KEYS)
 
 Groups = dict[str, list[RunRecords]]
 

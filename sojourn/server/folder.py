@@ -22,8 +22,6 @@ from sojourn.files import as_text, write_atomically
 
 FORMAT = 1
 CONFIG, SUMMARY, CHECKPOINT = "config.toml", "summary.json", "checkpoint.safetensors"
-# A resumed run may change these, since they change nothing that it computes.
-FREE_KEYS = ("out", "workers", "checkpoint-every-s", "report", "tensorboard")
 
 
 def check_free(out: str) -> None:
@@ -45,7 +43,7 @@ def check_same(config: Config) -> None:
     if "size" not in config.fleet.model_fields_set:
         given["fleet.size"] = saved["fleet.size"]  # it came from the task
     for key, value in saved.items():
-        if key not in FREE_KEYS and given[key] != value:
+        if key not in settings.INCIDENTAL_KEYS and given[key] != value:
             raise InputError(f"{config.out} was run with {key}={value}, and not {given[key]}.")
 
 

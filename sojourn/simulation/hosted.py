@@ -21,7 +21,7 @@ from sojourn.privacy.report import Header
 from sojourn.simulation.enrolment import Enrolment
 from sojourn.simulation.owners import Work, wait_for_nodes
 
-# Measured: masking a weight takes as long as training LeNet on this share of a sample.
+# An estimate: masking a weight takes as long as training LeNet on this share of a sample.
 MASK_SAMPLES_PER_WEIGHT = 4e-4
 
 
