@@ -8,9 +8,10 @@ from enum import StrEnum
 from typing import Any, Self
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import ConfigRecord, Message
 from numpy.typing import NDArray
 
+from sojourn import records
 from sojourn.radio.cells import Cells, Floats, Ints
 
 UNLIMITED_STEPS = 2**31 - 1
@@ -117,7 +118,8 @@ _CONFIG_KEYS = {f.name: "assigned-" + f.name.replace("_", "-") for f in fields(A
 
 def config_of(message: Message) -> Mapping[str, Any]:
     """A message's config, under whichever name the strategy gave that record."""
-    return next(iter(message.content.config_records.values()), {})
+    found = records.of_kind(message.content, ConfigRecord).values()
+    return dict(next(iter(found), {}).items())
 
 
 class Outcome(StrEnum):

@@ -1,6 +1,6 @@
 """Every name that we take from outside Flower's public API. Check these on an upgrade."""
 
-from flwr.app import Error, Message, RecordDict
+from flwr.app import Array, Error, Message, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
@@ -45,3 +45,20 @@ def set_message_id(message: Message, message_id: str) -> None:
 
 def error_reply(message: Message, reason: str) -> Message:
     return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+
+
+def unchecked_array(dtype: str, shape: tuple[int, ...], data: bytes, stype: str = "numpy.ndarray") -> Array:
+    """The constructor spends longer on its arguments than a small layer takes to copy."""
+    array = Array.__new__(Array)
+    vars(array).update(dtype=dtype, shape=shape, stype=stype, data=data, _is_dirty=True)
+    return array
+
+
+def is_on_ray(grid: Grid) -> bool:
+    """Whether this is the Grid of Flower's simulation, whose ServerApp is Ray's driver."""
+    return type(grid).__name__ == "InMemoryGrid"
+
+
+def poll_often(grid: Grid) -> None:
+    """Flower's simulation would look for replies only ten times a second."""
+    vars(grid)["pull_interval"] = 0.002

@@ -13,6 +13,7 @@ from sojourn.errors import RefusedError
 from sojourn.privacy.encoding import Encoding, Words
 from sojourn.privacy.keys import Roster
 from sojourn.privacy.report import digest
+from sojourn.records import of_kind
 from sojourn.weighting import Weighting
 from sojourn.weights import Layout, Vector, Weights, pack, view
 
@@ -91,11 +92,11 @@ def content(fields: dict[str, Any], words: Words | None = None) -> RecordDict:
 
 
 def fields_of(message: Message) -> Mapping[str, Any]:
-    return {} if message.has_error() else message.content.config_records.get(FIELDS, {})
+    return {} if message.has_error() else of_kind(message.content, ConfigRecord).get(FIELDS, {})
 
 
 def words_of(message: Message) -> Words:
     try:
-        return view(message.content.array_records[WORDS]["words"])
+        return view(of_kind(message.content, ArrayRecord)[WORDS]["words"])
     except (KeyError, ValueError, TypeError, EOFError):
         raise RefusedError("it holds no masked vector; is its ClientApp missing the mod?") from None

@@ -1,4 +1,10 @@
-"""The names of the records and metrics that strategies and nodes exchange."""
+"""The records and metrics that strategies and nodes exchange: their names, and finding them."""
+
+from typing import TypeVar
+
+from flwr.app import RecordDict
+
+Record = TypeVar("Record")
 
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 
@@ -13,3 +19,8 @@ FULL_STEPS = "full-steps"
 DHM_SCORE = "dhm-score"
 LABEL_COUNTS = "label-counts"
 PERFORMANCE = "performance"
+
+
+def of_kind(content: RecordDict, kind: type[Record]) -> dict[str, Record]:
+    """As `content.array_records` and its siblings, which cost more than a small turn can spare."""
+    return {name: record for name, record in content.items() if isinstance(record, kind)}

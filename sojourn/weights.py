@@ -11,6 +11,7 @@ from flwr.app import Array, ArrayRecord
 from numpy.typing import NDArray
 
 from sojourn.errors import BadReplyError
+from sojourn.flower_internals import unchecked_array
 
 Vector = NDArray[np.floating[Any]]
 
@@ -54,7 +55,8 @@ class Layout:
 
     def flatten(self, record: ArrayRecord) -> Weights:
         """Raises BadReplyError unless the record is a finite model of this layout."""
-        if odd := sorted(set(record) ^ set(self._slots)):
+        arrays = dict(record.items())
+        if odd := sorted(arrays.keys() ^ self._slots.keys()):
             kind = "lacks" if odd[0] in self._slots else "has the unknown"
             raise BadReplyError(f"it {kind} array {odd[0]!r}")
         weights = Weights(
@@ -62,7 +64,7 @@ class Layout:
         )
         for name, slot in self._slots.items():
             try:
-                values = view(record[name])
+                values = view(arrays[name])
             except (ValueError, TypeError, EOFError):
                 raise BadReplyError(f"its array {name!r} cannot be read") from None
             if values.shape != slot.shape or values.dtype.kind not in "fiub":
@@ -110,12 +112,8 @@ _name = lru_cache(maxsize=None)(str)
 
 def pack(values: NDArray[Any]) -> Array:
     dtype = _name(values.dtype)
-    return Array(
-        dtype,
-        values.shape,
-        "numpy.ndarray",
-        b"".join([_header(dtype, values.shape), np.ascontiguousarray(values).data]),
-    )
+    data = b"".join([_header(dtype, values.shape), np.ascontiguousarray(values).data])
+    return unchecked_array(dtype, values.shape, data)
 
 
 def view(array: Array) -> NDArray[Any]:

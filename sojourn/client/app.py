@@ -86,7 +86,7 @@ def _dhm_terms(workload: Workload, vehicle: int, ledger: Ledger | None) -> dict[
 
 
 def _next_turn(context: Context) -> int:
-    turns = context.state.config_records.get("turns")
+    turns = context.state.get("turns")
     turn = 1 + (int(str(turns["count"])) if turns else 0)
     context.state["turns"] = ConfigRecord({"count": turn})
     return turn

@@ -2,6 +2,7 @@
 
 from flwr.app import ConfigRecord, Context, RecordDict
 
+from sojourn import records
 from sojourn.errors import RefusedError
 from sojourn.privacy.vault import FileVault, MemoryVault, Vault
 
@@ -16,7 +17,7 @@ def is_real(context: Context) -> bool:
 def state_vault(state: RecordDict) -> MemoryVault:
     if _RECORD not in state:
         state[_RECORD] = ConfigRecord()
-    return MemoryVault(state.config_records[_RECORD])
+    return MemoryVault(records.of_kind(state, ConfigRecord)[_RECORD])
 
 
 def vault_of(context: Context, path: str | None = None, or_state: bool = False) -> Vault:

@@ -11,7 +11,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 def prepare(device: torch.device, seed: int) -> None:
     torch.set_num_threads(1)  # more would make the result depend on the machine
-    _keep_freed_memory()
+    keep_freed_memory()
     # torch.manual_seed would also queue a call for every other kind of device, at 1 ms a time.
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
@@ -20,7 +20,7 @@ def prepare(device: torch.device, seed: int) -> None:
 
 
 @cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc returns each step's activations to the system, and faults them in again on the next."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

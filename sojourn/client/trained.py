@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from flwr.app import ArrayRecord, Message, MessageType, MetricRecord
 
+from sojourn import records
 from sojourn.weights import Layout, Weights
 
 
@@ -14,12 +15,12 @@ def is_training(message: Message) -> bool:
 
 
 def arrays_of(message: Message) -> ArrayRecord:
-    (arrays,) = message.content.array_records.values()
+    (arrays,) = records.of_kind(message.content, ArrayRecord).values()
     return arrays
 
 
 def metrics_of(message: Message) -> MetricRecord:
-    (metrics,) = message.content.metric_records.values()
+    (metrics,) = records.of_kind(message.content, MetricRecord).values()
     return metrics
 
 

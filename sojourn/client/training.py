@@ -1,12 +1,14 @@
 """Local SGD, counted in steps."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
+from sojourn.client.sgd import SGD
 from sojourn.client.workload import Workload
 from sojourn.privacy.ledger import Ledger
 from sojourn.radio.cells import Ints
@@ -26,15 +28,12 @@ class Turn:
         self._data, self._model = workload.data[vehicle], workload.model.train()
         self._parameters = [p for p in self._model.parameters() if p.requires_grad]
         self._anchors = [p.detach().clone() for p in self._parameters] if proximal_mu else []
-        settings = workload.config.train
-        sgd = partial(
-            torch.optim.SGD, lr=settings.learning_rate, momentum=settings.momentum, fused=True
-        )
-        self._optimizer = (workload.task.optimizer or sgd)(self._parameters)
+        self._settings = workload.config.train
 
     def train(self, steps: int, random: np.random.Generator) -> float:
         """Returns the mean loss."""
         workload = self._workload
+        optimizer = self._optimizer(SGD)
         batches = even_batches(len(self._data), int(workload.epoch_steps[self._vehicle]), random)
         total_loss = torch.zeros((), device=workload.device)
         for rows in itertools.islice(batches, steps):
@@ -44,7 +43,7 @@ class Turn:
             loss = workload.task.loss(self._model(inputs), targets)
             loss.backward()
             self._pull_back()
-            self._optimizer.step()
+            optimizer.step()
             total_loss += loss.detach()
         return total_loss.item() / steps
 
@@ -55,15 +54,21 @@ class Turn:
         from sojourn.privacy.dpsgd import train_privately  # Opacus takes a second to import
 
         workload = self._workload
+        optimizer = self._optimizer(partial(torch.optim.SGD, fused=True))  # Opacus wraps only these
         batches = partial(self._data.batch, device=workload.device)
         return train_privately(
-            *(self._model, self._optimizer, workload.task.loss, batches, len(self._data)),
+            *(self._model, optimizer, workload.task.loss, batches, len(self._data)),
             *(ledger, steps),
             clip=workload.config.privacy.clip,
             cap=cap,
             seeded=seeded,
             before_step=self._pull_back,
         )
+
+    def _optimizer(self, sgd: Callable[..., Any]) -> Any:
+        if own := self._workload.task.optimizer:
+            return own(self._parameters)
+        return sgd(self._parameters, self._settings.learning_rate, self._settings.momentum)
 
     def _pull_back(self) -> None:
         """FedProx's proximal term."""

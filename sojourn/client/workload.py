@@ -9,6 +9,7 @@ import torch
 from flwr.app import UserConfig
 
 from sojourn import settings
+from sojourn.client import shipment
 from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.plugins import describe
@@ -20,6 +21,7 @@ from sojourn.seeds import stream
 from sojourn.tasks import catalogue, cost
 from sojourn.tasks.labels import evenness
 from sojourn.tasks.prepared import PreparedTask
+from sojourn.tasks.tuning import tune
 
 TURN_SLACK = 1.1  # over a fair share of turns, for lost updates and vehicles that are seldom near
 
@@ -37,6 +39,9 @@ class Workload:
         self.config = settings.load(config, {"fleet.size": len(self.data)})
         self.converted = self._make_private() if config.privacy.enabled else []
         self.relative_cost = cost.relative_to_lenet(self.model, self.data[0])
+        inputs, targets = self.task.test.batch(np.arange(4) % len(self.task.test))
+        fuse = self.device.type == "cpu" and not config.privacy.enabled
+        tune(self.model, lambda model: self.task.loss(model(inputs), targets), fuse)
         self.model.to(self.device)
 
     @cached_property
@@ -120,7 +125,8 @@ def load_workload(config: Config) -> Workload:
 
 def workload_of(run_config: UserConfig) -> Workload:
     if not _loaded or _loaded[0][0] != run_config:
-        _loaded[:] = [(run_config, Workload(settings.load(run_config)))]
+        workload = shipment.fetch(run_config) or Workload(settings.load(run_config))
+        _loaded[:] = [(run_config, workload)]
     return _loaded[0][1]
 
 

@@ -1,6 +1,7 @@
 """The round loop, on whichever Grid does the real work."""
 
 import contextlib
+import gc
 import importlib.util
 import time
 from collections import Counter
@@ -11,6 +12,7 @@ from typing import Any
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
+from sojourn.client.process import keep_freed_memory
 from sojourn.client.workload import forget_workload, load_workload
 from sojourn.config import Config
 from sojourn.errors import InputError, RunFailedError
@@ -71,8 +73,11 @@ class Run:
 
     def execute(self, workers: Grid, on_round: OnRound | None = None) -> Summary:
         config = self.config
+        keep_freed_memory()
         with contextlib.ExitStack() as stack:
             stack.callback(forget_workload)
+            gc.freeze()  # torch's objects alone take a full collection 70 ms
+            stack.callback(gc.unfreeze)
             self._owners = HostedOwners(workers, self.workload, self._enrolment)
             grid = MobileGrid(workers, config, min_vehicles=0, owners=self._owners)
             self._grid = stack.enter_context(grid)

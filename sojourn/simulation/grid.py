@@ -9,10 +9,10 @@ from types import TracebackType
 from typing import Self
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
-from sojourn import masked_round, settings
+from sojourn import masked_round, records, settings
 from sojourn.errors import RunFailedError
 from sojourn.fleet import Assignment, Beacons, Ending, Fleet, Outcome, VehicleStatus
 from sojourn.flower_internals import LocalGrid, set_message_id
@@ -205,7 +205,7 @@ class MobileGrid(LocalGrid, Fleet):
         broadcasts: dict[tuple[int, ...], int] = {}
         for (message, owner, trip), work in zip(reached, works, strict=True):
             # Messages that leave together with the very same arrays are one broadcast.
-            arrays = tuple(map(id, message.content.array_records.values()))
+            arrays = tuple(map(id, records.of_kind(message.content, ArrayRecord).values()))
             message_id, assignment = message.metadata.message_id, Assignment.of(message)
             self._work[message_id] = work
             samples = work.samples + self._owners.prepare_samples

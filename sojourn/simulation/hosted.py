@@ -4,6 +4,7 @@ Their work is known in advance, so it is computed only once a reply is asked for
 costs no real time. A vehicle's state travels with its message, and workers keep nothing.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,16 +14,18 @@ from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
 from sojourn import bundle, settings
+from sojourn.client import shipment
 from sojourn.client.trained import arrays_of
 from sojourn.client.workload import Workload
 from sojourn.fleet import UNLIMITED_STEPS, Assignment
-from sojourn.flower_internals import error_reply, set_message_id
+from sojourn.flower_internals import error_reply, is_on_ray, poll_often, set_message_id
 from sojourn.privacy.report import Header
 from sojourn.simulation.enrolment import Enrolment
 from sojourn.simulation.owners import Work, wait_for_nodes
 
 # An estimate: masking a weight takes as long as training LeNet on this share of a sample.
 MASK_SAMPLES_PER_WEIGHT = 4e-4
+AHEAD_A_WORKER = 3
 
 
 class HostedOwners:
@@ -30,7 +33,11 @@ class HostedOwners:
 
     def __init__(self, grid: Grid, workload: Workload, enrolment: Enrolment) -> None:
         config, budget = workload.config, workload.budget
-        self._grid, self._run_config, self._enrolment = grid, settings.dump(config), enrolment
+        self._grid, self._enrolment = grid, enrolment
+        self._run_config = settings.dump(config)
+        if is_on_ray(grid):
+            poll_often(grid)
+            self._run_config |= shipment.offer(workload)
         self.node_ids = np.arange(config.fleet.size, dtype=np.uint64)
         self.stationary = enrolment.helpers
         self.examples = workload.examples
@@ -44,6 +51,7 @@ class HostedOwners:
             self.prepare_samples = weights * MASK_SAMPLES_PER_WEIGHT
             self._header_bits = 8 * Header.size(len(enrolment.helpers))
         self._pending: dict[str, Message] = {}
+        self._ahead: dict[str, bundle.Parcel] = {}  # answers that nobody has asked for yet
 
     def begin(self, owners: Sequence[int], messages: Sequence[Message]) -> list[Work]:
         self._pending |= {message.metadata.message_id: message for message in messages}
@@ -61,24 +69,38 @@ class HostedOwners:
 
     def shorten(self, message_id: str, steps: int) -> None:
         message = self._pending[message_id]
+        self._ahead.pop(message_id, None)
         config = next(iter(message.content.config_records.values()))
         config.update(replace(Assignment.of(message), steps=steps).to_config())
 
     def abandon(self, message_id: str, began_training: bool) -> None:
         message = self._pending.pop(message_id)
+        self._ahead.pop(message_id, None)
         if began_training:
             self._charge(message)
 
     def replies(self, message_ids: Sequence[str]) -> list[Message]:
-        return self._answer([self._pending.pop(message_id) for message_id in message_ids])
+        messages = [self._pending.pop(message_id) for message_id in message_ids]
+        missing = sum(message_id not in self._ahead for message_id in message_ids)
+        workers = len(wait_for_nodes(self._grid, 1))
+        # An asynchronous strategy asks for one at a time. Idle workers do the oldest others.
+        spare = AHEAD_A_WORKER * workers - missing if 0 < missing < workers else 0
+        others = (m for i, m in self._pending.items() if i not in self._ahead)
+        return self._answer(messages, list(itertools.islice(others, spare)))
 
-    def _answer(self, messages: list[Message]) -> list[Message]:
-        answers = self._compute(messages)
+    def _answer(self, messages: list[Message], ahead: Sequence[Message] = ()) -> list[Message]:
+        missing = [m for m in messages if m.metadata.message_id not in self._ahead]
+        answers = self._compute([*missing, *ahead])
+        self._ahead |= {i: each for i, each in answers.items() if not isinstance(each, str)}
+        replies = []
         for message in messages:
+            message_id = message.metadata.message_id
+            answer = self._ahead.pop(message_id, None) or answers[message_id]
             # A worker that crashed took its whole bundle along. Alone, only the culprit fails.
-            if len(messages) > 1 and isinstance(answers[message.metadata.message_id], str):
-                answers |= self._compute([message])
-        return [self._reply(message, answers[message.metadata.message_id]) for message in messages]
+            if isinstance(answer, str) and len(answers) > 1:
+                answer = self._compute([message])[message_id]
+            replies.append(self._reply(message, answer))
+        return replies
 
     def _reply(self, message: Message, answer: bundle.Parcel | str) -> Message:
         if isinstance(answer, str):

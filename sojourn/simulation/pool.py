@@ -1,15 +1,17 @@
 """A Grid of local processes, each running the ClientApp."""
 
 import contextlib
+import gc
 import itertools
 import multiprocessing
+import os
 import signal
 import sys
 import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -17,12 +19,13 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from sojourn.flower_internals import LocalGrid, ensure_task_identity, error_reply, set_message_id
+from sojourn.simulation.link import BROKEN, Link
 
 
 @dataclass
 class _Worker:
     process: BaseProcess
-    pipe: Connection
+    link: Link
     queue: deque[Message] = field(default_factory=deque)  # the first is being worked on
 
 
@@ -73,24 +76,24 @@ class WorkerPool(LocalGrid):
 
     def _start(self, node: int) -> _Worker:
         context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
-        ours, theirs = context.Pipe()
-        inherited = [ours, *(w.pipe for w in self._workers.values())] if self._forks else []
+        ours, theirs = Link.pair()
+        inherited = [ours, *(w.link for w in self._workers.values())] if self._forks else []
         process = context.Process(
             target=_serve, args=(self._app, node, theirs, inherited), daemon=True
         )
         process.start()
-        theirs.close()
+        theirs.socket.close()
         return _Worker(process, ours)
 
     def _receive(self, timeout_s: float | None) -> None:
-        ready = wait([w.pipe for w in self._workers.values() if w.queue], timeout_s)
+        ready = wait([w.link.socket for w in self._workers.values() if w.queue], timeout_s)
         for node, worker in list(self._workers.items()):
-            if worker.pipe not in ready:
+            if worker.link.socket not in ready:
                 continue
             message = worker.queue.popleft()
             try:
-                reply = worker.pipe.recv()
-            except (EOFError, OSError):
+                reply = worker.link.receive()
+            except BROKEN:
                 _stop(worker)
                 reply = error_reply(message, f"its worker died (code {worker.process.exitcode})")
                 self._workers[node] = self._start(node)
@@ -102,27 +105,31 @@ class WorkerPool(LocalGrid):
 
 def _send(worker: _Worker) -> None:
     with contextlib.suppress(OSError):  # a dead worker is noticed when we read from it
-        worker.pipe.send(worker.queue[0])
+        worker.link.send(worker.queue[0])
 
 
 def _stop(worker: _Worker) -> None:
     worker.process.kill()
     worker.process.join()
-    worker.pipe.close()
+    worker.link.socket.close()
 
 
-def _serve(app: ClientApp, node: int, pipe: Connection, inherited: list[Connection]) -> None:
+def _serve(app: ClientApp, node: int, link: Link, inherited: list[Link]) -> None:
     # With no other copy of the parent's ends open, the parent's death reads as EOF here.
     for end in inherited:
-        end.close()
+        end.socket.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":  # on waking, do not push the server aside before it has sent all
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    gc.freeze()  # or each collection would walk, and so copy, all that was inherited
     ensure_task_identity()
     context = Context(0, node, {"partition-id": node}, RecordDict(), {})
-    with contextlib.suppress(EOFError, OSError):
+    with contextlib.suppress(*BROKEN):
         while True:
-            message = pipe.recv()
+            message = link.receive()
             try:
                 reply = app(message, context)
             except Exception as error:
                 reply = error_reply(message, f"{type(error).__name__}: {error}")
-            pipe.send(reply)
+            link.send(reply)

@@ -200,13 +200,11 @@ class Scheduled(EventStrategy, FedAvg):
     def summon(self, attempt: Attempt, content: RecordDict | None = None) -> Message:
         """Enlist a planned attempt, and make its message: this content, or the round's own."""
         self.dispatcher.enlist(attempt)
-        message = RecordDict(dict(content or {self.arrayrecord_key: self.round.arrays}))
-        name, config = next(
-            iter(message.config_records.items()), (self.configrecord_key, ConfigRecord())
-        )
-        message[name] = ConfigRecord(
-            {**self.round.config, **config, **attempt.assignment.to_config()}
-        )
+        message = RecordDict(dict((content or {self.arrayrecord_key: self.round.arrays}).items()))
+        own = records.of_kind(message, ConfigRecord) or {self.configrecord_key: ConfigRecord()}
+        name, config = next(iter(own.items()))
+        merged = message[name] = self.round.config.copy()
+        merged.update(dict(config.items()) | attempt.assignment.to_config())
         return Message(message, attempt.vehicle, MessageType.TRAIN)
 
     def screen(self, replies: Iterable[Message]) -> Iterator[tuple[Message, Reply]]:

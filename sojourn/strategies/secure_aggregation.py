@@ -184,7 +184,8 @@ class SecureAggregation(EventStrategy):
         attempt = self.dispatcher.attempt_of(reply)
         if attempt is None or attempt.round not in self._waves:
             raise RefusedError("nobody asked for it")
-        steps = positive(reply.content.metric_records.get(records.METRICS, {}), records.STEPS, 1)
+        metrics = records.of_kind(reply.content, MetricRecord).get(records.METRICS, MetricRecord())
+        steps = positive(metrics, records.STEPS, 1)
         wave = self._waves[attempt.round]
         wave.batch.add(masked_round.fields_of(reply).get("header"), masked_round.words_of(reply))
         wave.members.append(attempt)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from flwr.app import Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from sojourn import records
 from sojourn.errors import BadReplyError
@@ -41,7 +41,7 @@ def read_metrics(message: Message, weighted_by_key: str) -> tuple[MetricRecord, 
     """A reply's metrics and its weight. Raises BadReplyError."""
     if message.has_error():
         raise BadReplyError(message.error.reason)
-    found = list(message.content.metric_records.values())
+    found = list(records.of_kind(message.content, MetricRecord).values())
     if len(found) != 1:
         raise BadReplyError(f"it holds {len(found)} MetricRecords, not one")
     examples = positive(found[0], weighted_by_key)
@@ -53,7 +53,7 @@ def read_metrics(message: Message, weighted_by_key: str) -> tuple[MetricRecord, 
 def read_reply(message: Message, layout: Layout, weighted_by_key: str) -> Reply:
     """Raises BadReplyError unless the message is a usable answer to a training request."""
     metrics, examples = read_metrics(message, weighted_by_key)
-    found = list(message.content.array_records.values())
+    found = list(records.of_kind(message.content, ArrayRecord).values())
     if len(found) != 1:
         raise BadReplyError(f"it holds {len(found)} ArrayRecords, not one")
     steps, full_steps = (positive(metrics, key, 1) for key in (records.STEPS, records.FULL_STEPS))

@@ -1,8 +1,4 @@
-"""The built-in models, for any size of input and number of classes.
-
-Pooling comes before the ReLU, which gives the same function for a quarter of the ReLU's work,
-and weights are stored channels-last, which CPUs convolve and pool faster.
-"""
+"""The built-in models, for any size of input and number of classes."""
 
 import itertools
 import math
@@ -90,8 +86,7 @@ def default_for(shape: Shape, private: bool) -> str:
 def build(name: str, shape: Shape, classes: int) -> nn.Module:
     if name not in ("mlp", "linear") and not is_image(shape):
         raise InputError(f"task.model {name} needs images, but the inputs have the shape {shape}.")
-    model = MODELS[name](shape, classes)
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return MODELS[name](shape, classes)
 
 
 class _EdgeEnergy(nn.Module):
@@ -138,7 +133,7 @@ class _Residual(nn.Module):
 
 
 def _stage(convolution: nn.Conv2d) -> list[nn.Module]:
-    return [convolution, nn.MaxPool2d(2), nn.ReLU()]
+    return [convolution, nn.MaxPool2d(2), nn.ReLU()]  # the same as ReLU first, for less work
 
 
 def _normalised(before: int, after: int, kernel: int, stride: int) -> list[nn.Module]:

@@ -16,4 +16,7 @@ def to_arrays(model: nn.Module) -> ArrayRecord:
 
 def load_arrays(model: nn.Module, arrays: ArrayRecord) -> None:
     for name, tensor in model.state_dict().items():
-        tensor.copy_(torch.tensor(view(arrays[name])))
+        if tensor.is_cpu:
+            tensor.numpy()[...] = view(arrays[name])
+        else:
+            tensor.copy_(torch.tensor(view(arrays[name])))
