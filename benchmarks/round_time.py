@@ -12,10 +12,12 @@ with `seconds_per_round` and `accuracy`:
 import argparse
 import csv
 import json
+import os
 import shlex
 import statistics
 import subprocess
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -42,34 +44,59 @@ JOB = {
 }
 
 
-def output_of(command: list[str]) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+WHOLE_SYSTEM = {
+    "traffic.source": "grid",
+    "scheduler.name": "mamba",
+    "secure-aggregation.enabled": True,
+}
 
 
-def sojourn(through_flower: bool, clients: int, rounds: int) -> dict[str, float]:
+def result_line(command: list[str], mark: str) -> tuple[str, float]:
+    """The line of output that holds the mark, and the seconds from the launch to it."""
+    for _ in range(5):  # under torchrun, one rank may abort at exit and take the other along
+        began_s, env = time.perf_counter(), os.environ | {"PYTHONUNBUFFERED": "1"}
+        with subprocess.Popen(
+            command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        ) as child:
+            lines = [(line, time.perf_counter() - began_s) for line in child.stdout]
+        if found := [each for each in lines if mark in each[0]]:
+            return found[-1]
+    raise SystemExit("".join(line for line, _ in lines))
+
+
+def sojourn(
+    through_flower: bool, more: dict[str, object], clients: int, rounds: int
+) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
-        job = JOB | {"fleet.size": clients, "rounds": rounds, "out": out}
+        job = JOB | more | {"fleet.size": clients, "rounds": rounds, "out": out}
         pairs = [f"{key}={json.dumps(value)}" for key, value in job.items()]
+        command = ["sojourn", "run", *(f"--set={pair}" for pair in pairs)]
         if through_flower:
             one_actor_a_core = ["--federation-config", "client-resources-num-cpus=1"]
-            output_of(
-                ["flwr", "run", str(APP), "--stream", "-c", " ".join(pairs), *one_actor_a_core]
-            )
-        else:
-            output_of(["sojourn", "run", *(f"--set={pair}" for pair in pairs)])
+            command = [
+                "flwr",
+                "run",
+                str(APP),
+                "--stream",
+                "-c",
+                " ".join(pairs),
+                *one_actor_a_core,
+            ]
+        _, whole_s = result_line(command, "Stopped after")
         rows = list(csv.DictReader(Path(out, "rounds.csv").read_text().splitlines()))
     # As for the peers: the median, without the rounds that warm up and evaluate.
-    seconds = np.diff([float(row["wall_s"]) for row in rows])[1:-1]
-    return {"seconds_per_round": float(np.median(seconds)), "accuracy": float(rows[-1]["accuracy"])}
+    round_s = float(np.median(np.diff([float(row["wall_s"]) for row in rows])[1:-1]))
+    return {
+        "seconds_per_round": round_s,
+        "accuracy": float(rows[-1]["accuracy"]),
+        "whole_s": whole_s,
+    }
 
 
 def peer(command: str, clients: int, rounds: int) -> dict[str, float]:
     arguments = [*shlex.split(command), f"--clients={clients}", f"--rounds={rounds}"]
-    for _ in range(5):  # under torchrun, one rank may abort at exit and take the other along
-        done = subprocess.run(arguments, capture_output=True, text=True)
-        if done.stdout.rstrip().endswith("}"):
-            return json.loads(done.stdout.splitlines()[-1])
-    raise SystemExit(done.stderr)
+    line, whole_s = result_line(arguments, '{"seconds_per_round"')
+    return json.loads(line[line.index("{") :]) | {"whole_s": whole_s}
 
 
 def main() -> None:
@@ -79,24 +106,29 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    programs = {"sojourn run": partial(sojourn, False), "flwr run app": partial(sojourn, True)}
+    programs = {
+        "sojourn run": partial(sojourn, False, {}),
+        "with traffic, Mamba and masks": partial(sojourn, False, WHOLE_SYSTEM),
+        "flwr run app": partial(sojourn, True, {}),
+    }
     programs |= {name: partial(peer, cmd) for name, cmd in (p.split("=", 1) for p in args.peer)}
 
-    print("| Clients | Program | s per round | Against `sojourn run` | Accuracy |")
-    print("|---|---|---|---|---|")
+    print("| Clients | Program | s per round | Ratio | Accuracy | Start and round 1, s |")
+    print("|---|---|---|---|---|---|")
     for clients in args.clients:
         runs = [
             {name: program(clients, args.rounds) for name, program in programs.items()}
             for _ in range(args.repeats)
         ]
-        seconds, accuracy = (
+        seconds, accuracy, whole_s = (
             {name: statistics.median(run[name][field] for run in runs) for name in programs}
-            for field in ("seconds_per_round", "accuracy")
+            for field in ("seconds_per_round", "accuracy", "whole_s")
         )
         for name in programs:
             ratio = seconds[name] / seconds["sojourn run"]
             print(
-                f"| {clients} | {name} | {seconds[name]:.3f} | {ratio:.2f} | {accuracy[name]:.1%} |"
+                f"| {clients} | {name} | {seconds[name]:.3f} | {ratio:.2f} | {accuracy[name]:.1%} "
+                f"| {whole_s[name] - (args.rounds - 1) * seconds[name]:.1f} |"
             )
 
 

@@ -47,7 +47,9 @@ def error_reply(message: Message, reason: str) -> Message:
     return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 
-def unchecked_array(dtype: str, shape: tuple[int, ...], data: bytes, stype: str = "numpy.ndarray") -> Array:
+def unchecked_array(
+    dtype: str, shape: tuple[int, ...], data: bytes, stype: str = "numpy.ndarray"
+) -> Array:
     """The constructor spends longer on its arguments than a small layer takes to copy."""
     array = Array.__new__(Array)
     vars(array).update(dtype=dtype, shape=shape, stype=stype, data=data, _is_dirty=True)

@@ -1,57 +1,22 @@
 """Real `flwr run`: a SuperLink, and nodes on Ray."""
 
-import json
-import os
 import re
 import shutil
-import signal
-import subprocess
-import sys
-import time
 from difflib import SequenceMatcher
 from pathlib import Path
 
-import httpx
 import pytest
-from sumolib.miscutils import getFreeSocketPort
 
 from sojourn import scaffold, simulate
+from tests.processes import simulating_superlink
 
 ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture(scope="module")
 def flwr_run(tmp_path_factory):
-    """Starts the SuperLink that `flwr run` would leave running, so that we can end it."""
-    home, port = tmp_path_factory.mktemp("flower"), getFreeSocketPort()
-    env = os.environ | {"FLWR_HOME": str(home), "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port)}
-    env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
-    command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
-    command += ["--port", str(port), "--control-api-address", f"127.0.0.1:{getFreeSocketPort()}"]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    superlink = subprocess.Popen(command, env=env, cwd=home, start_new_session=True, **quiet)
-
-    def flwr(*arguments):
-        return subprocess.check_output(["flwr", *arguments], env=env, text=True, timeout=400)
-
-    def run(app, config=None, *more):
-        pairs = " ".join(f"{key}={json.dumps(value)}" for key, value in (config or {}).items())
-        output = flwr("run", str(app), "--stream", *(["-c", pairs] if pairs else []), *more)
-        run_id = re.search(r"started run (\d+)", output)[1]
-        (found,) = json.loads(flwr("ls", "--run-id", run_id, "--format", "json"))["runs"]
-        return found["status"], output  # `flwr run` exits 0 even when the run failed
-
-    try:
-        while superlink.poll() is None:
-            try:
-                httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False)
-                break
-            except httpx.TransportError:
-                time.sleep(0.2)
+    with simulating_superlink(tmp_path_factory.mktemp("flower")) as run:
         yield run
-    finally:
-        os.killpg(superlink.pid, signal.SIGKILL)
-        superlink.wait()
 
 
 def test_flower_gives_the_same_run_as_the_local_pool(flwr_run, tmp_path):
