@@ -27,7 +27,7 @@ def accuracy(settings: dict, exponent: float) -> float:
         mock.patch.object(
             Offer, "fill", lambda o, plan: fill(o, replace(plan, alpha_exponent=exponent))
         ),
-        mock.patch.object(Run, "_test", lambda run: run._evaluate(run.workload.task.validation)),
+        mock.patch.object(Run, "_test", lambda run: run._evaluate(on_validation=True)),
     ):
         simulate(
             SHARED | settings | {"rounds": 20, "report": False, "out": out},

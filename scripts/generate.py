@@ -11,7 +11,7 @@ TABLE_HEAD = "| Key | Default | Meaning |\n|---|---|---|\n"
 def generated() -> dict[str, str]:
     files = {f"app/{name}": text for name, text in scaffold.flower_app("sojourn-app", {}).items()}
     rows = []
-    for key, value in settings.defaults().items():
+    for key, value in (settings.dump(settings.load()) | {"fleet.size": settings.AUTO}).items():
         shown = f"`{str(value).lower()}`" if value != "" else ""
         rows.append(f"| `{key}` | {shown} | {settings.FIELDS[key].description} |\n")
     page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")

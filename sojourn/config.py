@@ -36,8 +36,8 @@ class EarlyStoppingSettings(Section):
 class TaskSettings(Section):
     name: str = setting(
         "fashion-mnist-sample",
-        "`fashion-mnist-sample`, `fashion-mnist`, `emnist`, `cifar10`, a `.npz` file, a folder of "
-        "images, or `module:attribute`",
+        "`fashion-mnist-sample`, `fashion-mnist`, `emnist`, `cifar10`, `radio`, "
+        "a `.npz` file, a folder of images, or `module:attribute`",
     )
     path: str = setting("", "Folder that holds the data set's files")
     split: Annotated[
@@ -47,11 +47,12 @@ class TaskSettings(Section):
         32, "Pixels a side that a folder's images are scaled to", ge=1, le=512
     )
     model: Annotated[
-        Literal["lenet", "cnn", "resnet18", "gabor", "mlp", "linear"] | None, AnyCase
+        Literal["lenet", "cnn", "resnet18", "gabor", "mlp", "linear", "sac", "drqn"] | None, AnyCase
     ] = setting(
         None,
         "`lenet`, `cnn`, `resnet18`, `gabor`, `mlp` or `linear`. "
-        "Auto is `gabor` for images under DP, `lenet` without, and else `mlp`",
+        "Auto is `gabor` for images under DP, `lenet` without, and else `mlp`. "
+        "For `radio`: `sac` or `drqn`",
     )
     partition: Annotated[Literal["dirichlet", "iid"], AnyCase] = setting(
         "dirichlet", "How the training data is shared out"
@@ -92,6 +93,7 @@ class TrafficSettings(Section):
     speed_mps: float | None = setting(
         None, "Auto is 30 on `highway`, and a limit of 13.9 on `grid`", ge=1, le=60
     )
+    length_m: float | None = setting(None, "Of `highway`. Auto is 1000", ge=200, le=100_000)
     tempo: float = setting(1.0, "Play the traffic this many times as fast", ge=0.1, le=10)
     live: bool = setting(False, "Step SUMO over TraCI, with no cache")
     gui: bool = setting(False, "Watch in sumo-gui; implies `live`")
@@ -131,13 +133,48 @@ class RadioSettings(Section):
     )
     overhead_s: float = setting(0.2, "Fixed cost of each message", ge=0)
     handover_s: float = setting(0.05, "Pause of a transfer that changes cell", ge=0)
+    access: Annotated[Literal["ofdma", "noma"], AnyCase] = setting(
+        "ofdma", "How a fleet's uploads share the band"
+    )
+    sub_channels: int = setting(5, "That NOMA divides the band into", ge=1, le=256)
+    policy: str = setting(
+        "", "A radio task's `policy.safetensors`, to allocate NOMA uploads; else the heuristic does"
+    )
 
     @model_validator(mode="after")
     def _ranges_are_ordered(self) -> Self:
         for unit in ("mhz", "dbm"):
             if getattr(self, f"vehicle_min_{unit}") > getattr(self, f"vehicle_max_{unit}"):
                 raise ValueError(f"radio.vehicle-min-{unit} is above radio.vehicle-max-{unit}")
+        if self.policy and self.access != "noma":
+            raise ValueError("radio.policy needs radio.access=noma")
         return self
+
+
+class EdgeSettings(Section):
+    heterogeneity: Annotated[Literal["low", "medium", "high"], AnyCase] = setting(
+        "medium", "How much the radio task's cells differ in processor, load and channel"
+    )
+    size: Annotated[Literal["small", "paper"], AnyCase] = setting(
+        "small", "Of the agents' networks"
+    )
+    warm_start: str | None = setting(
+        None, "A policy file to start from, `public` or `none`. Auto is `public` under DP"
+    )
+    shared: Annotated[Literal["all", "offsets"] | None, AnyCase] = setting(
+        None,
+        "What is federated: `all` weights, or three `offsets` of the policy. Auto: these under DP",
+    )
+    episodes: int = setting(4, "Of 2.5 s each, that a unit plays in a round", ge=1, le=1024)
+    replay: int = setting(32, "Episodes that a unit keeps", ge=1, le=4096)
+    updates: int = setting(25, "Gradient steps of a unit in a round", ge=1)
+    interference_price: float = setting(
+        1.3, "What a learner is charged for disturbing other cells; not part of the reward", ge=0
+    )
+    throughput_weight: float = setting(1.0, "In the reward", ge=0)
+    latency_weight: float = setting(1.0, "In the reward", ge=0)
+    energy_weight: float = setting(1.0, "In the reward", ge=0)
+    fairness_weight: float = setting(0.5, "In the reward", ge=0)
 
 
 class RoundSettings(Section):
@@ -160,7 +197,7 @@ class RoundSettings(Section):
 class TrainSettings(Section):
     epochs: int = setting(5, "Passes over its data that a vehicle makes if it has time", ge=1)
     batch_size: int = setting(64, "Largest batch; an epoch is cut into even ones", ge=1)
-    learning_rate: float = setting(0.05, "Of local SGD", gt=0)
+    learning_rate: float = setting(0.05, "Of local SGD; for `radio`, of Adam", gt=0)
     momentum: float = setting(0.5, "Of local SGD", ge=0, lt=1)
 
 
@@ -200,7 +237,7 @@ class PrivacySettings(Section):
     enabled: bool = setting(True, "DP-SGD on every vehicle")
     epsilon: float = setting(8.0, "ε per record, over a vehicle's life", gt=0)
     delta: float = setting(1e-5, "δ of the same guarantee", gt=0, lt=1)
-    clip: float = setting(1.0, "Longest gradient of one record", gt=0)
+    clip: float = setting(1.0, "Longest gradient of one record; for `radio`, longest update", gt=0)
     turns: int | None = setting(
         None, "Full turns that a budget is spread over. Auto is a little above a fair share", ge=1
     )
@@ -238,6 +275,7 @@ class Config(Section):
     traffic: TrafficSettings = TrafficSettings()
     roadside: RoadsideSettings = RoadsideSettings()
     radio: RadioSettings = RadioSettings()
+    edge: EdgeSettings = EdgeSettings()
     round: RoundSettings = RoundSettings()
     train: TrainSettings = TrainSettings()
     strategy: StrategySettings = StrategySettings()

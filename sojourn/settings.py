@@ -22,11 +22,26 @@ FORMAT = 1
 _APP_TABLE = "tool.flwr.app.config."
 AUTO = "auto"  # TOML and Flower's run config have no null
 NAMED_TRAFFIC = ("grid", "highway", "parked")
-NAMED_TASKS = ("fashion-mnist-sample", "fashion-mnist", "emnist", "cifar10")
+RADIO_TASK = "radio"
+NAMED_TASKS = ("fashion-mnist-sample", "fashion-mnist", "emnist", "cifar10", RADIO_TASK)
 TRACI_SCHEME = "traci://"
 # These change nothing that a run computes: it may resume with others, and compares as the same.
 INCIDENTAL_KEYS = ("out", "workers", "checkpoint-every-s", "report", "tensorboard")
-DEPENDENT_DEFAULTS = ("fleet.size",)  # on the task, so a Flower app must leave them open
+RADIO_DEFAULTS: dict[str, Scalar] = {
+    "rounds": 30,
+    "traffic.source": "highway",
+    "roadside.units": 5,
+    "roadside.radius-m": 200.0,
+    "radio.bandwidth-mhz": 10.0,
+    "round.vehicles": 256,  # every unit
+    "round.growth": "constant",
+    "train.learning-rate": 0.004,
+    "strategy.name": "dhm",
+    "scheduler.name": "random",
+    "privacy.clip": 0.005,
+    "secure-aggregation.min-cohort": 3,
+}
+DEPENDENT_DEFAULTS = ("fleet.size", *RADIO_DEFAULTS)  # so a Flower app must leave them open
 
 
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -56,10 +71,18 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
         if values.get(key) == "":
             raise InputError(f"{key} cannot be empty.")
     given = {key: value for key, value in values.items() if value not in (AUTO, None)}
+    given = _anchor_paths(given, Path.cwd())
     try:
-        return Config.model_validate(nest(_anchor_paths(given, Path.cwd())))
+        return Config.model_validate(nest(_defaults_for(given) | given))
     except ValidationError as error:
         raise InputError(_explain(error)) from None
+
+
+def _defaults_for(given: Mapping[str, Any]) -> dict[str, Scalar]:
+    if given.get("task.name") != RADIO_TASK:
+        return {}
+    placed = given.get("roadside.positions") or given.get("roadside.table")
+    return RADIO_DEFAULTS | ({"roadside.units": 1} if placed else {})
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -127,11 +150,14 @@ def nest(values: Mapping[str, Any]) -> dict[str, Any]:
 def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make paths absolute, so that workers and a saved configuration mean the same files."""
     anchored = dict(values)
-    names = {"traffic.source": NAMED_TRAFFIC, "task.name": NAMED_TASKS}
+    names: dict[str, tuple[str, ...]] = {"traffic.source": NAMED_TRAFFIC, "task.name": NAMED_TASKS}
+    names["edge.warm-start"] = ("public", "none")
     for key in (
         "out",
         "scheduler.policy",
         "scheduler.predictor-weights",
+        "radio.policy",
+        "edge.warm-start",
         "roadside.table",
         "task.path",
         "traffic.source",

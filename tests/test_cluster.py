@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -49,7 +50,11 @@ time.sleep(600)
 
 @contextlib.contextmanager
 def cluster(folder):
-    with serving([sys.executable, "-c", CLUSTER], environment(), folder):
+    """In a folder of its own, or Ray would take it for this machine's cluster ever after."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        serving([sys.executable, "-c", CLUSTER], environment(RAY_TMPDIR=scratch), folder),
+    ):
         for _ in range(300):
             if not (folder / "address").exists():
                 time.sleep(0.2)

@@ -151,4 +151,5 @@ def new(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 def _state(row: Mapping[str, Any]) -> str:
     text = f"{row['virtual_s']:.0f} s, delivered {row['delivered']}/{row['scheduled']}"
+    text += f", reward {row['reward']:.3f}" if "reward" in row else ""
     return text + (f", accuracy {row['accuracy']:.1%}" if "accuracy" in row else "")

@@ -12,20 +12,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sojourn.client.workload import Workload
 from sojourn.plugins import describe
 
 KEY = "shipment"  # beside the run's settings
 RAY_PATIENCE_S = 120.0
 
 
-def offer(workload: object) -> dict[str, str]:
+def offer(workload: Workload) -> dict[str, str]:
     """What to add to the settings, once Flower's Ray has started."""
     import ray
 
     give_up_s = time.monotonic() + RAY_PATIENCE_S
     while not ray.is_initialized() and time.monotonic() < give_up_s:
         time.sleep(0.05)
-    if len(ray.nodes()) == 1:  # its workers can read the same files
+    if (
+        len(ray.nodes()) == 1 and workload.loads_from_settings
+    ):  # its workers can read the same files
         return {}
     own = [module for module in list(sys.modules.values()) if _is_users(module)]
     for module in own:

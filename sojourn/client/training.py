@@ -3,15 +3,17 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from sojourn.client.sgd import SGD
-from sojourn.client.workload import Workload
 from sojourn.privacy.ledger import Ledger
 from sojourn.radio.cells import Ints
+
+if TYPE_CHECKING:
+    from sojourn.client.supervised import Supervised
 
 
 def even_batches(examples: int, epoch_steps: int, random: np.random.Generator) -> Iterator[Ints]:
@@ -23,7 +25,7 @@ def even_batches(examples: int, epoch_steps: int, random: np.random.Generator) -
 class Turn:
     """Trains the workload's model in place, on one vehicle's data."""
 
-    def __init__(self, workload: Workload, vehicle: int, proximal_mu: float) -> None:
+    def __init__(self, workload: "Supervised", vehicle: int, proximal_mu: float) -> None:
         self._workload, self._vehicle, self._proximal_mu = workload, vehicle, proximal_mu
         self._data, self._model = workload.data[vehicle], workload.model.train()
         self._parameters = [p for p in self._model.parameters() if p.requires_grad]

@@ -14,7 +14,8 @@ from sojourn.client.node import vault_of
 from sojourn.client.trained import Received, metrics_of
 from sojourn.privacy.budget import Budget
 from sojourn.privacy.ledger import Ledger
-from sojourn.privacy.noise import SecureNoise
+from sojourn.privacy.noise import noise_for
+from sojourn.seeds import stream
 from sojourn.weights import Vector, Weights
 
 LEDGER = "updates"  # apart from DP-SGD's: an ε per update and an ε per record do not add up
@@ -30,6 +31,7 @@ class UpdateDP:
     examples: the declared size, which is reported in place of the true one.
     vault: the vault's file, where the node's own configuration names none.
     simulated: keep the ledger in `Context.state`, which each run starts afresh.
+    seed: makes a simulation's noise repeatable. A node with a vault refuses it.
     """
 
     epsilon: float
@@ -39,6 +41,7 @@ class UpdateDP:
     examples: int = 1
     vault: str | None = None
     simulated: bool = False
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         if not self.clip > 0:
@@ -52,13 +55,19 @@ class UpdateDP:
         ledger = Ledger(vault_of(context, self.vault, self.simulated), LEDGER)
         ledger.enrol(_calibrate(self.epsilon, self.delta, 1.0, self.updates), self.examples)
         account, received = ledger.account(), Received.of(message)
+        seeded = (
+            None
+            if self.seed is None
+            else stream(self.seed, "update", context.node_id, account.spent)
+        )
+        noise = noise_for(ledger.vault, seeded)
         ledger.charge(1, account.budget.steps_within(self.epsilon, self.delta))
 
         # Whether training failed depends on the data too, so a failure is sent as a zero update.
         delta: Vector = np.zeros(received.layout.parameter_count)
         with contextlib.suppress(Exception):
             delta = self._clipped(received, call_next(message, context))
-        delta = delta + account.budget.noise * self.clip * SecureNoise().normal(len(delta))
+        delta = delta + account.budget.noise * self.clip * noise.normal(len(delta))
 
         before = received.weights  # its statistics go back unchanged: they would have no noise
         arrays = received.layout.record(Weights(before.parameters + delta, before.statistics))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sojourn import settings
-from sojourn.client.workload import Workload
+from sojourn.client.supervised import Supervised
 from sojourn.config import Config
 from sojourn.errors import RunFailedError
 from sojourn.fleet import Beacons
@@ -103,7 +103,7 @@ def clairvoyant(config: Config, burden: Burden) -> Figures:
 
 def worlds(config: Config, seeds: int) -> Iterator[tuple[Config, Burden]]:
     for seed in range(config.seed, config.seed + seeds):
-        workload = Workload(settings.load(config, {"seed": seed}))
+        workload = Supervised(settings.load(config, {"seed": seed}))
         yield workload.config, Burden.of(workload)
 
 

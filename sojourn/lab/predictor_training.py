@@ -5,11 +5,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from sojourn import weight_files
 from sojourn.config import Config
 from sojourn.fleet import Beacons
 from sojourn.lab import worlds
 from sojourn.lab.dry_run import DryOwners
-from sojourn.scheduler import wdr, weight_files
+from sojourn.scheduler import wdr
 from sojourn.scheduler.tracks import Tracks
 from sojourn.seeds import stream
 from sojourn.simulation import MobileGrid

@@ -70,8 +70,8 @@ def link_rates_bps(links: Links, bandwidth_hz: Floats, band_hz: float, unit_w: f
     sent_w = np.where(up, links.power_w, unit_w * bandwidth_hz / band_hz)
     interference_w = np.zeros(len(up))
     if units > 1:
-        foreign_gain = links.gain * (links.cell[:, None] != np.arange(units))
-        at_units = (sent_w * up) @ foreign_gain
+        foreign_gain = _foreign_gain(links)
+        at_units = uplink_interference_w(links)
         broadcasts: dict[tuple[int, int], float] = {}
         for row in rows[~up]:
             key = (links.cell[row], links.broadcast[row])
@@ -81,3 +81,12 @@ def link_rates_bps(links: Links, bandwidth_hz: Floats, band_hz: float, unit_w: f
             units_sent_w[cell] += power_w
         interference_w = np.where(up, at_units[links.cell], foreign_gain @ units_sent_w)
     return rate_bps(bandwidth_hz, sent_w * links.gain[rows, links.cell], interference_w / band_hz)
+
+
+def uplink_interference_w(links: Links) -> Floats:
+    """At each unit, from the vehicles of other cells."""
+    return np.asarray((links.power_w * (links.broadcast == UPLINK)) @ _foreign_gain(links))
+
+
+def _foreign_gain(links: Links) -> Floats:
+    return np.asarray(links.gain * (links.cell[:, None] != np.arange(links.gain.shape[1])))

@@ -15,7 +15,7 @@ from scipy import stats
 from sojourn.errors import InputError
 from sojourn.report.drawing import Draw, write_page
 from sojourn.report.records import RunRecords
-from sojourn.report.run_page import label_score
+from sojourn.report.run_page import RADIO_TITLES, label_score
 from sojourn.settings import INCIDENTAL_KEYS
 
 POINTS = 200
@@ -43,6 +43,8 @@ def write(
             ("round", "rounds", "round"),
         )
     }
+    for name, title in RADIO_TITLES.items() if all(run.is_radio for run in runs) else ():
+        figures[name] = (title, partial(_bands, groups, name, "round"))
     table = _table(groups, score, target)
     write_page(path, "comparison.html", figures, exports, name=path.parent.name, table=table)
     return table
@@ -77,7 +79,7 @@ def _grouped(runs: list[RunRecords]) -> Groups:
 def _bands(groups: Groups, score: str, against: str, axes: Axes) -> None:
     lines = []
     for runs in groups.values():
-        curves = [curve for run in runs if len((curve := run.curve(against))[0])]
+        curves = [curve for run in runs if len((curve := run.curve(against, score))[0])]
         # Only where every seed has been tested, so that a band is always over all of them.
         start, stop = (
             max((x[0] for x, _ in curves), default=0),

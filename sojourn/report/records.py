@@ -46,11 +46,15 @@ class RunRecords:
     @property
     def score(self) -> str:
         """The column that says how good the model is."""
-        return "loss" if self.summary["accuracy"] is None else "accuracy"
+        return next((n for n in ("accuracy", "reward") if self.summary.get(n) is not None), "loss")
 
-    def curve(self, against: str) -> tuple[NDArray[Any], NDArray[Any]]:
-        tested = np.isfinite(self.rounds[self.score])
-        return self.rounds[against][tested], self.rounds[self.score][tested]
+    @property
+    def is_radio(self) -> bool:
+        return self.config["task.name"] == settings.RADIO_TASK
+
+    def curve(self, against: str, score: str = "") -> tuple[NDArray[Any], NDArray[Any]]:
+        scores = self.rounds[score or self.score]
+        return self.rounds[against][np.isfinite(scores)], scores[np.isfinite(scores)]
 
     def true_sojourn_s(self) -> NDArray[Any]:
         """For each attempt, until its vehicle next left coverage; NaN if it had not by the end."""

@@ -16,6 +16,12 @@ from sojourn.scheduler.objective import jain_index
 
 MOST_POINTS, MOST_TIMELINE_ROWS, EPSILON_POINTS = 1500, 40_000, 6
 AXIS_TITLES = {"virtual_s": "Virtual time, s", "round": "Round"}
+RADIO_TITLES = {
+    "throughput_mbps": "Throughput, Mbit/s",
+    "latency_ms": "Latency of a task, ms",
+    "energy_mj": "Energy of a task, mJ",
+    "fairness": "Jain's fairness",
+}
 _TIMELINE = ("round", "vehicle", "start_s", "downloaded_s", "trained_s", "upload_s", "end_s")
 
 
@@ -23,18 +29,32 @@ def write(folder: Path, summary: dict[str, Any] | None = None, exports: Iterable
     run = RunRecords(folder, summary) if summary else RunRecords.read(folder)
     score = run.score.capitalize()
     figures: dict[str, tuple[str, Draw]] = {
-        "score-by-time": (f"{score} against virtual time", partial(_curve, run, "virtual_s")),
-        "score-by-round": (f"{score} against rounds", partial(_curve, run, "round")),
-        "outcomes": ("What became of the updates", partial(_outcomes, run)),
-        "sojourn": ("Predicted against true sojourn", partial(_sojourn, run)),
-        "fairness": ("Fairness", partial(_fairness, run)),
-        "bytes": ("Bytes on the air", partial(_spent, run, "bytes", 1e6, "MB")),
-        "energy": ("Energy of the vehicles", partial(_spent, run, "energy_j", 1e3, "kJ")),
+        "score-by-time": (
+            f"{score} against virtual time",
+            partial(_curve, run, run.score, "virtual_s"),
+        ),
+        "score-by-round": (f"{score} against rounds", partial(_curve, run, run.score, "round")),
     }
+    if run.is_radio:
+        for name, title in RADIO_TITLES.items():
+            figures[name] = (title, partial(_curve, run, name, "round"))
+    else:
+        figures |= {
+            "outcomes": ("What became of the updates", partial(_outcomes, run)),
+            "sojourn": ("Predicted against true sojourn", partial(_sojourn, run)),
+            "fairness": ("Fairness", partial(_fairness, run)),
+            "bytes": ("Bytes on the air", partial(_spent, run, "bytes", 1e6, "MB")),
+            "energy": ("Energy of the vehicles", partial(_spent, run, "energy_j", 1e3, "kJ")),
+        }
     if run.summary["budget"]:
         figures["privacy"] = ("Privacy spent", partial(_privacy, run))
     path = folder / "report.html"
-    values = {"name": folder.name, "summary": run.summary, "config": run.config}
+    values = {
+        "name": folder.name,
+        "summary": run.summary,
+        "config": run.config,
+        "on_road": not run.is_radio,
+    }
     write_page(
         path, "run.html", figures, exports, data=_timeline(run) | {"scene": run.scene}, **values
     )
@@ -42,7 +62,7 @@ def write(folder: Path, summary: dict[str, Any] | None = None, exports: Iterable
 
 
 def label_score(axes: Axes, score: str, against: str) -> None:
-    axes.set(xlabel=AXIS_TITLES[against], ylabel=f"Test {score}")
+    axes.set(xlabel=AXIS_TITLES[against], ylabel=RADIO_TITLES.get(score, f"Test {score}"))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     if score == "accuracy":
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -52,10 +72,10 @@ def _thinned(count: int) -> Any:
     return np.unique(np.linspace(0, count - 1, min(count, MOST_POINTS)).astype(int))
 
 
-def _curve(run: RunRecords, against: str, axes: Axes) -> None:
-    x, y = run.curve(against)
+def _curve(run: RunRecords, score: str, against: str, axes: Axes) -> None:
+    x, y = run.curve(against, score)
     axes.plot(x[rows := _thinned(len(x))], y[rows], marker="o" if len(x) < 10 else None)
-    label_score(axes, run.score, against)
+    label_score(axes, score, against)
 
 
 def _outcomes(run: RunRecords, axes: Axes) -> None:

@@ -1,5 +1,7 @@
 """Who trains, for how many steps, and when they upload. What is named here loads no torch."""
 
+from pathlib import Path
+
 from sojourn.scheduler.chosen import Chosen
 from sojourn.scheduler.feddate import FedDate
 from sojourn.scheduler.filter import Filter
@@ -7,6 +9,8 @@ from sojourn.scheduler.greedy import Greedy
 from sojourn.scheduler.offer import Choice, Offer, Plan, Scheduler
 from sojourn.scheduler.oort import Oort
 from sojourn.scheduler.random import Random
+
+SHIPPED = Path(__file__).parent / "trained"
 
 __all__ = [
     "Choice",

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
+from sojourn import weight_files
 from sojourn.errors import InputError
 from sojourn.radio.cells import Ints
+from sojourn.scheduler import SHIPPED
 from sojourn.scheduler import action as actions
-from sojourn.scheduler import weight_files
 from sojourn.scheduler.action import Action
 from sojourn.scheduler.features import features
 from sojourn.scheduler.networks import Network, Shape
 from sojourn.scheduler.offer import Offer, Plan
-from sojourn.scheduler.threads import one_thread
+from sojourn.threads import one_thread
 
 
 def save_actor(actor: Network, path: Path) -> None:
@@ -22,7 +23,7 @@ def save_actor(actor: Network, path: Path) -> None:
 
 
 def load_actor(path: Path | None = None) -> Network:
-    path = path or weight_files.SHIPPED / "policy.safetensors"
+    path = path or SHIPPED / "policy.safetensors"
     tensors, shape = weight_files.load(path, "policy")
     try:
         with torch.device("meta"):

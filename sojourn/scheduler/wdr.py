@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sojourn import weight_files
 from sojourn.radio.cells import Cells, Floats
-from sojourn.scheduler import weight_files
+from sojourn.scheduler import SHIPPED
 from sojourn.scheduler.kinematic import CRAWL_MPS, kinematic_sojourn_s
 from sojourn.scheduler.tracks import MOVING_MPS, Moments, Tracks
 from sojourn.seeds import stream
@@ -154,9 +155,7 @@ class LearnedPredictor:
     )
 
     def __init__(self, seed: int = 0, path: Path | None = None) -> None:
-        tensors, _ = weight_files.load(
-            path or weight_files.SHIPPED / "predictor.safetensors", "predictor"
-        )
+        tensors, _ = weight_files.load(path or SHIPPED / "predictor.safetensors", "predictor")
         with torch.random.fork_rng(devices=[]):
             self._network = WideDeepRecurrent()
         self._network.load_state_dict(tensors)

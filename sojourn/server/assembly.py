@@ -9,12 +9,14 @@ from typing import Any
 from flwr.serverapp.strategy import Strategy
 
 from sojourn import plugins, strategies
+from sojourn.client.supervised import Supervised
 from sojourn.client.workload import Workload
 from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.privacy.keys import Roster
 from sojourn.scheduler import Scheduler
 from sojourn.scheduler.catalogue import build_predictor, build_scheduler
+from sojourn.settings import RADIO_TASK
 from sojourn.strategies.adopted import Adopted
 from sojourn.strategies.event_strategy import EventStrategy
 from sojourn.strategies.scheduled import Scheduled
@@ -33,6 +35,15 @@ STRATEGIES: dict[str, type[Scheduled]] = {
 UPDATE_RANGE = 16.0
 # Sampling arguments under which a Flower strategy takes all of the scheduler's choice.
 _TAKE_ALL = {"fraction_train": 1.0, "min_train_nodes": 1, "min_available_nodes": 1}
+
+
+def load_workload(config: Config) -> Workload:
+    if config.task.name != RADIO_TASK:
+        return Supervised(config)
+    from sojourn.client.radio import RadioUnits
+    from sojourn.simulation.radio_scenario import load_scenario
+
+    return RadioUnits(config, load_scenario(config))
 
 
 def build_strategy(config: Config) -> Scheduled:
@@ -74,13 +85,8 @@ def protect(strategy: Scheduled, workload: Workload, roster: Roster | None) -> E
     config, budget = workload.config, workload.budget
     _check_cohort(config)
     largest, rule = int(workload.examples.max()), strategy.weighting()
-    deviation = 0.0
-    if budget:
-        # Weighed by size, every vehicle's noise is as large as the largest one's.
-        examples = largest if rule and rule.by == "examples" else int(workload.examples.min())
-        step = config.train.learning_rate / (1 - config.train.momentum)
-        noise = budget.noise * config.privacy.clip / (budget.sample_rate * examples)
-        deviation = step * noise * math.sqrt(workload.full_steps[0])
+    by_examples = rule is not None and rule.by == "examples"
+    deviation = workload.noise_deviation(budget, by_examples) if budget else 0.0
     return strategies.SecureAggregation(
         strategy, roster, max_weight=largest, update_range=UPDATE_RANGE + 6 * deviation
     )

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+from functools import partial
 from pathlib import Path
 
 from sojourn import settings
 from sojourn.client.app import app
+from sojourn.client.loaded import keep_workload
 from sojourn.errors import InputError
 from sojourn.server.folder import check_same
 from sojourn.server.run import OnRound, Run
@@ -35,7 +37,9 @@ def simulate(
     run = Run(config, resume)
     on_cpu = run.workload.device.type == "cpu"
     useful = min(cores(), run.config.round.vehicles, 10**9 if on_cpu else MOST_GPU_WORKERS)
-    with contextlib.closing(WorkerPool(app, run.config.workers or useful, fork=on_cpu)) as workers:
+    handed = None if run.workload.loads_from_settings else partial(keep_workload, run.workload)
+    pool = WorkerPool(app, run.config.workers or useful, fork=on_cpu, prepare=handed)
+    with contextlib.closing(pool) as workers:
         return run.execute(workers, on_round)
 
 

@@ -12,12 +12,11 @@ from typing import Any
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
+from sojourn.client.loaded import forget_workload, keep_workload
 from sojourn.client.process import keep_freed_memory
-from sojourn.client.workload import forget_workload, load_workload
 from sojourn.config import Config
 from sojourn.errors import InputError, RunFailedError
 from sojourn.fleet import Outcome
-from sojourn.scheduler.threads import one_thread
 from sojourn.server import assembly, checkpoint
 from sojourn.server.folder import CHECKPOINT, CONFIG, SUMMARY, RunFolder, check_free, check_same
 from sojourn.server.interruption import deferred_interrupt
@@ -28,8 +27,8 @@ from sojourn.simulation.enrolment import Enrolment
 from sojourn.simulation.hosted import HostedOwners
 from sojourn.strategies import EarlyStopping
 from sojourn.strategies.dispatcher import log
-from sojourn.tasks.examples import Examples
 from sojourn.tasks.state import load_arrays, to_arrays
+from sojourn.threads import one_thread
 
 TIMEOUT_S = 3600.0  # for an asynchronous buffer to fill
 
@@ -53,16 +52,18 @@ class Run:
             check_free(config.out)
         if config.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise InputError("tensorboard=true needs: pip install tensorboard")
-        self.workload = load_workload(config)
+        self.workload = assembly.load_workload(config)
+        keep_workload(self.workload)
         config = self.config = self.workload.config
-        self._enrolment, self._inner = Enrolment(self.workload), assembly.build_strategy(config)
+        self._enrolment = Enrolment(self.workload)
+        self._inner = assembly.build_strategy(self.workload.fleet_config)
         self._strategy = assembly.protect(self._inner, self.workload, self._enrolment.roster)
-        self._budget = self.workload.budget  # calibrated before any worker is forked
+        self._budget = self.workload.budget
         for replaced, count in Counter(self.workload.converted).items():
             log.warning("For DP-SGD, replaced the model's %s (%d layers).", replaced, count)
         stopping, self._early_stopping = config.early_stopping, None
         if stopping.patience:
-            if self.workload.task.validation is None:
+            if not self.workload.has_validation:
                 raise InputError(
                     "early-stopping.patience needs validation data; this task has none."
                 )
@@ -72,19 +73,19 @@ class Run:
         self._rounds, self._last_failure = 0, ""
 
     def execute(self, workers: Grid, on_round: OnRound | None = None) -> Summary:
-        config = self.config
+        config, road = self.config, self.workload.fleet_config
         keep_freed_memory()
         with contextlib.ExitStack() as stack:
             stack.callback(forget_workload)
             gc.freeze()  # torch's objects alone take a full collection 70 ms
             stack.callback(gc.unfreeze)
             self._owners = HostedOwners(workers, self.workload, self._enrolment)
-            grid = MobileGrid(workers, config, min_vehicles=0, owners=self._owners)
+            grid = MobileGrid(workers, road, min_vehicles=0, owners=self._owners)
             self._grid = stack.enter_context(grid)
-            self._strategy.bind(grid, max(TIMEOUT_S, assembly.deadline_s(config)))
+            self._strategy.bind(grid, max(TIMEOUT_S, assembly.deadline_s(road)))
             try:
                 self._folder = stack.enter_context(RunFolder.claim(config, self._resumes))
-                self._journal = Journal(config, self._folder, grid, self.workload.task.metrics)
+                self._journal = Journal(config, self._folder, grid, self.workload.metrics)
                 if self._resumes and (saved := self._folder.path / CHECKPOINT).is_file():
                     checkpoint.restore(saved, self)
                     grid.catch_up()
@@ -142,13 +143,8 @@ class Run:
     def _stop_reason(self, model_changed: bool) -> str | None:
         if self._grid.ended or self._rounds == self.config.rounds:
             return self._grid.ended or "completed"
-        validation, stopping = self.workload.task.validation, self._early_stopping
-        if (
-            model_changed
-            and stopping
-            and validation
-            and stopping.should_stop(self._evaluate(validation))
-        ):
+        stopping = self._early_stopping
+        if model_changed and stopping and stopping.should_stop(self._evaluate(on_validation=True)):
             return "early-stopping"
         return "privacy-budget" if self._is_spent() else None
 
@@ -167,12 +163,12 @@ class Run:
 
     def _test(self) -> dict[str, float]:
         if self._scores is None:
-            self._scores = self._evaluate(self.workload.task.test)
+            self._scores = self._evaluate(on_validation=False)
         return self._scores
 
-    def _evaluate(self, data: Examples) -> dict[str, float]:
+    def _evaluate(self, on_validation: bool) -> dict[str, float]:
         load_arrays(self.workload.model, self._arrays)
-        return self.workload.task.evaluate(data, self.workload.device)
+        return self.workload.evaluate(on_validation)
 
     def _wall_s(self) -> float:
         return self._earlier_wall_s + time.perf_counter() - self._began_s
@@ -190,7 +186,7 @@ class Run:
             rounds=self._rounds,
             accuracy=scores.get("accuracy"),
             loss=scores.get("loss"),
-            metrics={name: scores.get(name) for name in self.workload.task.metrics},
+            metrics={name: scores.get(name) for name in self.workload.metrics},
             virtual_s=self._grid.now(),
             wall_s=self._wall_s(),
             scheduled=dispatcher.turns,
@@ -203,6 +199,8 @@ class Run:
             stop_reason=stop_reason,
         )
         folder.write_model(self._arrays)
+        load_arrays(self.workload.model, self._arrays)
+        self.workload.export(folder.path)
         self._journal.finish()
         if self.config.report:
             from sojourn.report import run_page  # Matplotlib is slow to import

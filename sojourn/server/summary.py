@@ -73,6 +73,7 @@ class Summary:
         del stored["folder"]
         packages = ("sojourn", "flwr", "torch", "numpy", "eclipse-sumo")
         return stored | {
+            **{name: value for name, value in self.metrics.items() if name == "reward"},
             "seeded_noise": self.epsilon is not None,
             "versions": {name: version(name) for name in packages},
         }
@@ -87,7 +88,9 @@ class Summary:
         if self.accuracy is not None:
             lines.append(f"Accuracy   {self.accuracy:.1%}")
         else:
-            scores = {"Loss": self.loss, **self.metrics}
+            scores = (
+                self.metrics if "reward" in self.metrics else {"Loss": self.loss, **self.metrics}
+            )
             lines += [
                 f"{name:10} {value:.4g}" for name, value in scores.items() if value is not None
             ]

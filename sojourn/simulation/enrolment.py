@@ -35,7 +35,8 @@ class Enrolment:
         if node not in self.states:
             state = self.states[node] = RecordDict()
             if budget := self._workload.budget:
-                Ledger(state_vault(state)).enrol(budget, int(self._workload.examples[node]))
+                ledger = Ledger(state_vault(state), self._workload.ledger_name)
+                ledger.enrol(budget, int(self._workload.examples[node]))
             if self.roster:
                 certificate = self._authority.certify(keys.vehicle_key(state_vault(state)))
                 keys.pin(state_vault(state), self._authority.public_key, certificate)
@@ -44,4 +45,4 @@ class Enrolment:
     def ledger(self, node: int) -> Ledger | None:
         if self._workload.budget is None or node in self.helpers:
             return None
-        return Ledger(state_vault(self.state(node)))
+        return Ledger(state_vault(self.state(node)), self._workload.ledger_name)

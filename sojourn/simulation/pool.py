@@ -9,7 +9,7 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
@@ -30,10 +30,19 @@ class _Worker:
 
 
 class WorkerPool(LocalGrid):
-    def __init__(self, app: ClientApp, workers: int, fork: bool = True) -> None:
-        """Forked workers share the loaded data and start at once, but CUDA rules them out."""
+    def __init__(
+        self,
+        app: ClientApp,
+        workers: int,
+        fork: bool = True,
+        prepare: Callable[[], None] | None = None,
+    ) -> None:
+        """Forked workers share the loaded data and start at once, but CUDA rules them out.
+
+        prepare: is run in each new worker.
+        """
         super().__init__()
-        self._app = app
+        self._app, self._prepare = app, prepare
         self._forks = fork and sys.platform == "linux"
         self._ids = itertools.count()
         self._replies: dict[str, Message] = {}
@@ -79,7 +88,7 @@ class WorkerPool(LocalGrid):
         ours, theirs = Link.pair()
         inherited = [ours, *(w.link for w in self._workers.values())] if self._forks else []
         process = context.Process(
-            target=_serve, args=(self._app, node, theirs, inherited), daemon=True
+            target=_serve, args=(self._app, node, theirs, inherited, self._prepare), daemon=True
         )
         process.start()
         theirs.socket.close()
@@ -114,7 +123,9 @@ def _stop(worker: _Worker) -> None:
     worker.link.socket.close()
 
 
-def _serve(app: ClientApp, node: int, link: Link, inherited: list[Link]) -> None:
+def _serve(
+    app: ClientApp, node: int, link: Link, inherited: list[Link], prepare: Callable[[], None] | None
+) -> None:
     # With no other copy of the parent's ends open, the parent's death reads as EOF here.
     for end in inherited:
         end.socket.close()
@@ -124,6 +135,8 @@ def _serve(app: ClientApp, node: int, link: Link, inherited: list[Link]) -> None
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()  # or each collection would walk, and so copy, all that was inherited
     ensure_task_identity()
+    if prepare:
+        prepare()
     context = Context(0, node, {"partition-id": node}, RecordDict(), {})
     with contextlib.suppress(*BROKEN):
         while True:

@@ -6,6 +6,7 @@ ends, a new fading block, a new frame of traffic. It knows nothing of Flower or 
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from sojourn.fleet import Outcome
 from sojourn.radio import ofdma
 from sojourn.radio.cells import Floats, Ints
 from sojourn.radio.channel import Channel, uniforms, watts
+from sojourn.radio.heuristic import Heuristic
+from sojourn.radio.noma import Receiver
+from sojourn.radio.noma_uploads import NomaUploads
 from sojourn.simulation.road import Road
 
 TICK_S = 0.1  # a fading block
@@ -71,6 +75,15 @@ class _Air:
     passing_rows: list[int]
 
 
+def _noma_uploads(radio: RadioSettings) -> NomaUploads:
+    receiver = Receiver(least_sinr=2**OUTAGE_BITS_PER_HZ_S - 1)  # as patient as with OFDMA
+    if not radio.policy:
+        return NomaUploads(radio.sub_channels, Heuristic, receiver)
+    from sojourn.tasks.agents import files  # loads torch
+
+    return NomaUploads(radio.sub_channels, files.load(Path(radio.policy)).policy, receiver)
+
+
 class Timeline:
     SAVED = ("now_s", "jobs")
 
@@ -84,6 +97,7 @@ class Timeline:
         self.jobs: dict[str, Job] = {}
         self._passing_hz = (radio.vehicle_min_mhz + radio.vehicle_max_mhz) / 2 * 1e6
         self._passing_w = float(watts((radio.vehicle_min_dbm + radio.vehicle_max_dbm) / 2))
+        self._noma = _noma_uploads(radio) if radio.access == "noma" else None
         self._air: _Air | None = None
         self._ended: list[Job] = []
 
@@ -123,6 +137,8 @@ class Timeline:
         links = self._links(active, air)
         bandwidth_hz = ofdma.allocate(links, self.band_hz)
         raw_bps = ofdma.link_rates_bps(links, bandwidth_hz, self.band_hz, self.unit_w)
+        if self._noma:
+            self._noma.carry(links, bandwidth_hz, raw_bps, self.band_hz)
         poor = (raw_bps < OUTAGE_BITS_PER_HZ_S * bandwidth_hz).tolist()
         rates_bps = (np.maximum(raw_bps, 1e-9) * (1 - self.radio.packet_loss)).tolist()
         done_s = [

@@ -84,6 +84,8 @@ def default_for(shape: Shape, private: bool) -> str:
 
 
 def build(name: str, shape: Shape, classes: int) -> nn.Module:
+    if name not in MODELS:
+        raise InputError(f"task.model {name} is an agent, and needs task.name=radio.")
     if name not in ("mlp", "linear") and not is_image(shape):
         raise InputError(f"task.model {name} needs images, but the inputs have the shape {shape}.")
     return MODELS[name](shape, classes)

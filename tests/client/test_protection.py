@@ -12,7 +12,7 @@ from sojourn import bundle, settings
 from sojourn.client import UpdateDP, privacy_guard_mod
 from sojourn.client.app import app
 from sojourn.client.guard import HIDDEN_FAILURE
-from sojourn.client.workload import workload_of
+from sojourn.client.loaded import workload_of
 from sojourn.privacy import keys
 from sojourn.privacy.budget import Budget
 from sojourn.privacy.ledger import Ledger

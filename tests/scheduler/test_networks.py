@@ -2,8 +2,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from sojourn import weight_files
 from sojourn.errors import InputError
-from sojourn.scheduler import weight_files
+from sojourn.scheduler import SHIPPED
 from sojourn.scheduler.features import FEATURES
 from sojourn.scheduler.learned import load_actor, save_actor
 from sojourn.scheduler.mamba2 import Mamba2
@@ -54,7 +55,7 @@ def test_a_policy_file_round_trips_and_the_shipped_ones_are_small(tmp_path):
     network, inputs = Network(Shape("lstm", 1, 32)), torch.randn(1, 3, FEATURES)
     save_actor(network, tmp_path / "p")
     assert torch.allclose(load_actor(tmp_path / "p")(inputs)[1], network(inputs)[1])
-    assert 0 < sum(path.stat().st_size for path in weight_files.SHIPPED.iterdir()) < 2e6
+    assert 0 < sum(path.stat().st_size for path in SHIPPED.iterdir()) < 2e6
 
 
 def test_a_file_that_does_not_fit_is_refused(tmp_path):

@@ -3,7 +3,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from sojourn import settings, simulate
-from sojourn.client.workload import Workload
+from sojourn.client.supervised import Supervised
 from sojourn.errors import InputError
 from tests.stage import run, table
 
@@ -86,6 +86,6 @@ def test_an_impossible_setting_fails_before_round_one(tmp_path, changes, setting
 
 
 def test_batch_norm_is_converted():
-    workload = Workload(settings.load({"task.model": "resnet18"}))
+    workload = Supervised(settings.load({"task.model": "resnet18"}))
     assert workload.converted == ["BatchNorm2d by GroupNorm"] * 20
     assert not list(workload.model.buffers())

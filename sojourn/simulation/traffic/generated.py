@@ -11,13 +11,19 @@ from sojourn.simulation.traffic.scenario import Scenario
 
 FOREVER_S = 10**9
 CAR_M, LEAST_GAP_M = 5.0, 2.5
-HIGHWAY_M, HIGHWAY_LANES = 1000.0, 2
+HIGHWAY_LANES = 2
 LEAST_HEADWAY_S = 0.5  # also the step length: drivers cannot react faster than SUMO steps
 BLOCK_M, JUNCTIONS, APPROACH_M = 200.0, 5, 100.0
 GRID_PACE = 0.47  # measured: mean speed over the limit, at the default density
 
 
-def highway(scratch: Path, seed: int, density: float = 20.0, speed_mps: float = 30.0) -> Scenario:
+def highway(
+    scratch: Path,
+    seed: int,
+    density: float = 20.0,
+    speed_mps: float = 30.0,
+    length_m: float = 1000.0,
+) -> Scenario:
     gap_m = 1000 / density - CAR_M
     # Drivers keep one second, or less where the density asks for it.
     headway_s = min(1.0, 0.7 * (gap_m - LEAST_GAP_M) / speed_mps)
@@ -29,7 +35,7 @@ def highway(scratch: Path, seed: int, density: float = 20.0, speed_mps: float = 
         )
     # IDM slows in a queue. This wish makes the asked speed its equilibrium at this gap.
     wish_mps = speed_mps / (1 - ((LEAST_GAP_M + speed_mps * headway_s) / gap_m) ** 2) ** 0.25
-    nodes = f'<nodes><node id="w" x="0" y="0"/><node id="e" x="{HIGHWAY_M}" y="0"/></nodes>'
+    nodes = f'<nodes><node id="w" x="0" y="0"/><node id="e" x="{length_m}" y="0"/></nodes>'
     edges = "".join(
         f'<edge id="{a}{b}" from="{a}" to="{b}" numLanes="{HIGHWAY_LANES}" speed="{wish_mps}"/>'
         for a, b in ("we", "ew")
@@ -46,7 +52,7 @@ def highway(scratch: Path, seed: int, density: float = 20.0, speed_mps: float = 
     ]
     driver = f'tau="{headway_s}" speedDev="0.05" maxSpeed="{2 * wish_mps}"'
     return endless_scenario(
-        scratch, scratch / "road.net.xml", seed, driver, flows, 2 * HIGHWAY_M / speed_mps
+        scratch, scratch / "road.net.xml", seed, driver, flows, 2 * length_m / speed_mps
     )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,12 +19,16 @@ from sojourn.simulation.traffic import cache, demand, generated, kinds, live, ne
 from sojourn.simulation.traffic.frames import Frame, Traffic
 from sojourn.simulation.traffic.scenario import Scenario
 
-GENERATORS = {"grid": generated.grid, "highway": generated.highway}
+GENERATORS: dict[str, Callable[..., Scenario]] = {
+    "grid": generated.grid,
+    "highway": generated.highway,
+}
 CAR_PARK_M = 12.0  # from the unit to each side: near enough for a clear line of sight
 _MAPS = ("net", "osm", "osm.pbf")
 _ONLY_FOR = {
     "density": (*GENERATORS, *_MAPS),
     "speed_mps": (*GENERATORS,),
+    "length_m": ("highway",),
     "columns": ("table",),
     "live": (*GENERATORS, *_MAPS, "sumocfg", "traci"),
     "gui": (*GENERATORS, *_MAPS, "sumocfg"),
@@ -82,7 +87,7 @@ def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:
 def _scenario(
     kind: str, settings: TrafficSettings, seed: int, scratch: Path
 ) -> tuple[Scenario, dict[str, int]]:
-    given = settings.model_dump(include={"density", "speed_mps"}, exclude_none=True)
+    given = settings.model_dump(include={"density", "speed_mps", "length_m"}, exclude_none=True)
     path, counts = Path(settings.source), dict[str, int]()
     if kind in GENERATORS:
         return GENERATORS[kind](scratch, seed, **given), counts

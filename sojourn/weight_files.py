@@ -13,7 +13,6 @@ from sojourn.errors import InputError
 from sojourn.files import write_atomically
 
 FORMAT = 1
-SHIPPED = Path(__file__).parent / "trained"
 
 
 def save(path: Path, kind: str, network: nn.Module, shape: Mapping[str, Any]) -> None:

@@ -1,0 +1,165 @@
+"""Supervised learning: each vehicle trains the task's model on its own examples."""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import Context, Message
+from flwr.clientapp.typing import ClientAppCallable
+
+from sojourn import records, settings
+from sojourn.client import training
+from sojourn.client.guard import privacy_guard_mod
+from sojourn.client.multiplex import is_simulated
+from sojourn.client.node import vault_of
+from sojourn.client.workload import Workload, device_of
+from sojourn.config import Config
+from sojourn.errors import InputError, RefusedError
+from sojourn.fleet import Assignment, config_of
+from sojourn.plugins import describe
+from sojourn.privacy.budget import Budget
+from sojourn.privacy.ledger import Ledger, noisy_histogram
+from sojourn.privacy.noise import SeededNoise, noise_for
+from sojourn.radio.cells import Floats, Ints
+from sojourn.seeds import stream
+from sojourn.tasks import catalogue, cost
+from sojourn.tasks.labels import evenness
+from sojourn.tasks.prepared import PreparedTask
+from sojourn.tasks.tuning import tune
+from sojourn.weighting import HeterogeneityMeasure
+
+TURN_SLACK = 1.1  # over a fair share of turns, for lost updates and vehicles that are seldom near
+PERFORMANCE_EXAMPLES = 250
+
+
+class Supervised(Workload):
+    ledger_name = "records"
+
+    def __init__(self, config: Config) -> None:
+        self.device = device_of(config.device)
+        model_seed = int(stream(config.seed, "model").integers(2**32))
+        self.task = PreparedTask(catalogue.load(config), model_seed)
+        self.data, self.model = self.task.vehicles, self.task.model
+        if "size" in config.fleet.model_fields_set and config.fleet.size != len(self.data):
+            raise InputError(
+                f"fleet.size is {config.fleet.size}, but the task has {len(self.data)} vehicles."
+            )
+        self.config = settings.load(config, {"fleet.size": len(self.data)})
+        self.converted = self._make_private() if config.privacy.enabled else []
+        self.relative_cost = cost.relative_to_lenet(self.model, self.data[0])
+        inputs, targets = self.task.test.batch(np.arange(4) % len(self.task.test))
+        fuse = self.device.type == "cpu" and not config.privacy.enabled
+        tune(self.model, lambda model: self.task.loss(model(inputs), targets), fuse)
+        self.model.to(self.device)
+        self.examples = np.array([len(data) for data in self.data])
+        self.epoch_steps = self._epoch_steps()
+        self.full_steps = config.train.epochs * self.epoch_steps
+        slowdown = config.fleet.private_slowdown if config.privacy.enabled else 1.0
+        self.step_cost = self.examples / self.epoch_steps * self.relative_cost * slowdown
+        self.budget = self._budget() if config.privacy.enabled else None
+        self.quality = self._quality()
+        self.metrics, self.has_validation = [*self.task.metrics], self.task.validation is not None
+
+    def _epoch_steps(self) -> Ints:
+        sizes = self.examples
+        if self.config.privacy.enabled:  # one sample rate for all, and so one calibration
+            sizes = np.full(len(sizes), round(sizes.mean()))
+        return -(-sizes // self.config.train.batch_size)
+
+    def _budget(self) -> Budget:
+        config, privacy = self.config, self.config.privacy
+        fair_share = config.rounds * config.round.vehicles / config.fleet.size
+        turns = privacy.turns or min(config.rounds, math.ceil(TURN_SLACK * fair_share))
+        steps, rate = turns * int(self.full_steps[0]), 1 / int(self.epoch_steps[0])
+        return Budget.calibrate(
+            privacy.epsilon, privacy.delta, rate, steps, bool(self.task.classes)
+        )
+
+    def _quality(self) -> Floats:
+        counts = self.task.label_counts
+        if counts is None:
+            return np.ones(len(self.data))
+        if not self.budget:
+            return evenness(counts)
+        noises = map(SeededNoise, map(self.histogram_stream, range(len(counts))))
+        pairs = zip(counts, noises, strict=True)
+        return evenness(
+            np.array([noisy_histogram(row, self.budget, noise) for row, noise in pairs])
+        )
+
+    def evaluate(self, on_validation: bool) -> dict[str, float]:
+        data = (on_validation and self.task.validation) or self.task.test
+        return self.task.evaluate(data, self.device)
+
+    def noise_deviation(self, budget: Budget, by_examples: bool) -> float:
+        # Weighed by size, every vehicle's noise is as large as the largest one's.
+        examples = int(self.examples.max() if by_examples else self.examples.min())
+        step = self.config.train.learning_rate / (1 - self.config.train.momentum)
+        noise = budget.noise * self.config.privacy.clip / (budget.sample_rate * examples)
+        return step * noise * math.sqrt(self.full_steps[0])
+
+    def protect(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        return privacy_guard_mod(message, context, call_next)
+
+    def train(
+        self, message: Message, context: Context, random: np.random.Generator
+    ) -> dict[str, Any]:
+        vehicle, simulated = int(context.node_config["partition-id"]), is_simulated(context)
+        steps = min(Assignment.of(message).steps, int(self.full_steps[vehicle]))
+        turn = training.Turn(self, vehicle, config_of(message).get(records.PROXIMAL_MU, 0.0))
+        ledger, metrics, asked = None, dict[str, Any](), self.config.privacy
+        if asked.enabled or not simulated:
+            ledger = Ledger(vault_of(context, or_state=simulated))
+            account = ledger.account()
+            budget = account.budget
+            if not asked.enabled or asked.epsilon > budget.epsilon or asked.delta > budget.delta:
+                raise RefusedError("the run asks for less privacy than the node's ledger allows")
+            cap = budget.steps_within(asked.epsilon, asked.delta)
+            steps = turn.train_privately(steps, ledger, cap, random if simulated else None)
+            metrics[records.EXAMPLES] = account.examples
+        else:
+            metrics[records.LOSS] = turn.train(steps, random)
+            metrics[records.EXAMPLES] = len(self.data[vehicle])
+        metrics[records.STEPS] = steps
+        if HeterogeneityMeasure.from_config(config_of(message)):
+            metrics |= self._dhm_terms(vehicle, ledger)
+        return metrics
+
+    def _dhm_terms(self, vehicle: int, ledger: Ledger | None) -> dict[str, Any]:
+        """From a noised histogram and public data, so that the score costs no more privacy."""
+        task, terms = self.task, dict[str, Any]()
+        if (counts := task.label_counts) is not None and ledger:
+            seeded = None if ledger.vault.durable else self.histogram_stream(vehicle)
+            noise = noise_for(ledger.vault, seeded)
+            terms[records.LABEL_COUNTS] = ledger.histogram(lambda: counts[vehicle], noise)
+        elif counts is not None:
+            terms[records.LABEL_COUNTS] = counts[vehicle].tolist()
+        if task.validation and "accuracy" in task.metrics:
+            scores = task.evaluate(task.validation, self.device, most=PERFORMANCE_EXAMPLES)
+            terms[records.PERFORMANCE] = scores["accuracy"]
+        return terms
+
+    def histogram_stream(self, vehicle: int) -> np.random.Generator:
+        """Beacon and ledger both draw from this, so that a histogram is released only once."""
+        return stream(self.config.seed, "histogram", vehicle)
+
+    def _make_private(self) -> list[str]:
+        from sojourn.privacy import clipping, conversion  # Opacus takes a second to import
+
+        inputs, targets = self.task.test.batch(np.arange(3) % len(self.task.test))
+        try:
+            with torch.random.fork_rng(devices=[]):
+                converted = conversion.convert(self.model)
+                conversion.check(self.model)
+                trial = copy.deepcopy(self.model)
+                if conversion.mixes_samples(trial, inputs):
+                    raise ValueError("one sample's output depends on the others in its batch")
+                clipping.clipped_sum(trial, self.task.loss, inputs, targets, 1.0)
+        except Exception as error:
+            raise InputError(
+                f"DP-SGD cannot train this task ({describe(error)}). "
+                "Change its model, or set privacy.enabled=false."
+            ) from error
+        return converted

@@ -1,0 +1,1 @@
+"""The roadside units' learners, for the radio task."""
