@@ -73,6 +73,11 @@ class FleetSettings(Section):
     assumed_examples: int = setting(
         600, "Data size of a wrapped app whose replies hide theirs", ge=1
     )
+    declared_examples: int | None = setting(
+        None,
+        "The data size that private vehicles make public. In a simulation, auto is the true one",
+        ge=1,
+    )
     sample_sigma: float = setting(0.8, "σ of that log-normal time across vehicles", ge=0, le=5)
 
 

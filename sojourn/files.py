@@ -1,6 +1,9 @@
-"""Writing files so that a crash leaves the old one or the new one, and cells that stay text."""
+"""Files: writes that a crash cannot tear, locks, and cells that stay text."""
 
+import contextlib
+import fcntl
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -14,6 +17,23 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def holding(path: Path) -> Iterator[None]:
+    """A lock that the system gives up when this process dies."""
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def is_held(path: Path) -> bool:
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def as_text(cell: str) -> str:

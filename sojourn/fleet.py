@@ -122,6 +122,11 @@ def config_of(message: Message) -> Mapping[str, Any]:
     return dict(next(iter(found), {}).items())
 
 
+def amend(message: Message, changes: Mapping[str, Any]) -> None:
+    for config in records.of_kind(message.content, ConfigRecord).values():
+        config.update(changes)
+
+
 class Outcome(StrEnum):
     DELIVERED = "delivered"
     LEFT_COVERAGE = "left-coverage"

@@ -2,6 +2,8 @@
 
 from flwr.app import Array, Error, Message, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
+from flwr.proto import control_pb2, recorddict_pb2
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
@@ -64,3 +66,50 @@ def is_on_ray(grid: Grid) -> bool:
 def poll_often(grid: Grid) -> None:
     """Flower's simulation would look for replies only ten times a second."""
     vars(grid)["pull_interval"] = 0.002
+
+
+def set_sender(message: Message, node_id: int) -> None:
+    message.metadata.__dict__["_src_node_id"] = node_id
+
+
+def content_to_bytes(content: RecordDict) -> bytes:
+    return bytes(recorddict_to_proto(content).SerializeToString())
+
+
+def content_from_bytes(data: bytes) -> RecordDict:
+    return recorddict_from_proto(recorddict_pb2.RecordDict.FromString(data))
+
+
+class Control:
+    """A SuperLink's control API, without the second that each `flwr` command takes to start."""
+
+    def __init__(self, address: str, certificate_file: str) -> None:
+        from flwr.cli.typing import SuperLinkConnection
+        from flwr.cli.utils import init_http_client_from_connection
+
+        connection = SuperLinkConnection("fleet", address, certificate_file)
+        self._client = init_http_client_from_connection(connection)
+
+    def nodes(self) -> dict[bytes, tuple[int, bool]]:
+        """By public key: each registered node's id, and whether it is online."""
+        found = self._client.ListNodes(control_pb2.ListNodesRequest()).nodes_info
+        return {
+            node.public_key: (node.node_id, node.status == "online")
+            for node in found
+            if node.status != "unregistered"
+        }
+
+    def register(self, public_key: bytes) -> int:
+        return int(
+            self._client.RegisterNode(
+                control_pb2.RegisterNodeRequest(public_key=public_key)
+            ).node_id
+        )
+
+    def unregister(self, node_id: int) -> None:
+        self._client.UnregisterNode(control_pb2.UnregisterNodeRequest(node_id=node_id))
+
+    def stop_runs(self) -> None:
+        for run_id, run in self._client.ListRuns(control_pb2.ListRunsRequest()).run_dict.items():
+            if run.status.status != "finished":
+                self._client.StopRun(control_pb2.StopRunRequest(run_id=run_id))

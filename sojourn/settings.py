@@ -58,7 +58,7 @@ FIELDS = dict(_fields(Config))
 def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """Validate a Config, a mapping of dotted or nested keys, or a TOML file."""
     if isinstance(settings, Config):
-        values = flatten(settings.model_dump(by_alias=True, exclude_unset=True))
+        values = given(settings)
     elif isinstance(settings, str | PathLike):
         values = read_file(Path(settings))
     else:
@@ -70,10 +70,10 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
     for key in ("traffic.source", "task.name"):  # empty, they would mean the working folder
         if values.get(key) == "":
             raise InputError(f"{key} cannot be empty.")
-    given = {key: value for key, value in values.items() if value not in (AUTO, None)}
-    given = _anchor_paths(given, Path.cwd())
+    chosen = {key: value for key, value in values.items() if value not in (AUTO, None)}
+    chosen = anchor_paths(chosen, Path.cwd())
     try:
-        return Config.model_validate(nest(_defaults_for(given) | given))
+        return Config.model_validate(nest(_defaults_for(chosen) | chosen))
     except ValidationError as error:
         raise InputError(_explain(error)) from None
 
@@ -100,7 +100,7 @@ def read_file(path: Path) -> dict[str, Any]:
         }
     if (found := values.pop("format", FORMAT)) != FORMAT:
         raise InputError(f"{path} has format {found}; this version of Sojourn reads {FORMAT}.")
-    return _anchor_paths(values, path.absolute().parent)
+    return anchor_paths(values, path.absolute().parent)
 
 
 def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
@@ -121,6 +121,11 @@ def _unquote(text: str) -> str:
 def dump(config: Config) -> dict[str, Scalar]:
     values = flatten(config.model_dump(by_alias=True))
     return {key: AUTO if value is None else value for key, value in values.items()}
+
+
+def given(config: Config) -> dict[str, Any]:
+    """Only what was set."""
+    return flatten(config.model_dump(by_alias=True, exclude_unset=True))
 
 
 def defaults() -> dict[str, Scalar]:
@@ -147,7 +152,7 @@ def nest(values: Mapping[str, Any]) -> dict[str, Any]:
     return nested
 
 
-def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make paths absolute, so that workers and a saved configuration mean the same files."""
     anchored = dict(values)
     names: dict[str, tuple[str, ...]] = {"traffic.source": NAMED_TRAFFIC, "task.name": NAMED_TASKS}

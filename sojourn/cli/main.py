@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sojourn.cli import scheduler
+from sojourn.cli import deploy, scheduler
 from sojourn.cli.terminal import (
     ConfigFile,
     Pairs,
@@ -27,6 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(scheduler.app, name="scheduler")
+app.add_typer(deploy.app, name="deploy")
 
 Target = Annotated[float | None, typer.Option(min=0, max=1, help="The accuracy to time, as 0.75.")]
 

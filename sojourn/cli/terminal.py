@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sojourn.errors import InputError, RunFailedError
+from sojourn.errors import InputError, RefusedError, RunFailedError
 
 if TYPE_CHECKING:
     from sojourn.config import Config
@@ -39,7 +39,7 @@ def quieten_flower() -> None:
 def plain_errors() -> Iterator[None]:
     try:
         yield
-    except (InputError, RunFailedError, OSError) as error:
+    except (InputError, RefusedError, RunFailedError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 

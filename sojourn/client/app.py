@@ -1,52 +1,36 @@
-"""The ClientApp: one node's turn."""
+"""The ClientApp. On a real node it is started for each message, so it loads no torch."""
 
 from functools import partial
 
-from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
-from sojourn import records
-from sojourn.client import process
 from sojourn.client.dhm import dhm_mod
-from sojourn.client.loaded import workload_of
 from sojourn.client.masking import SecureAggregationMod
 from sojourn.client.multiplex import is_simulated, multiplex_mod
-from sojourn.client.trained import arrays_of
-from sojourn.seeds import stream
-from sojourn.tasks.state import load_arrays, to_arrays
+from sojourn.client.node import UNMASKED_SETTING
+from sojourn.client.relay import relay_mod
 
 
 def protection_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """A simulated vehicle is protected as the run says. A real one always is."""
+    """A simulated vehicle is protected as the run says, and a real one as it says itself."""
+    from sojourn.client.turn import privacy_mod
+
     simulated = is_simulated(context)
     if not simulated or context.run_config["privacy.enabled"]:
-        call_next = partial(_privacy_mod, call_next=call_next)
-    if not simulated or context.run_config["secure-aggregation.enabled"]:
+        call_next = partial(privacy_mod, call_next=call_next)
+    must_mask = not (simulated or context.node_config.get(UNMASKED_SETTING))
+    if must_mask or context.run_config["secure-aggregation.enabled"]:
         call_next = partial(SecureAggregationMod(simulated=simulated), call_next=call_next)
     return call_next(message, context)
 
 
-def _privacy_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    return workload_of(context.run_config).protect(message, context, call_next)
-
-
-app = ClientApp(mods=[multiplex_mod, protection_mod, dhm_mod])
+app = ClientApp(mods=[relay_mod, multiplex_mod, protection_mod, dhm_mod])
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    workload, node = workload_of(context.run_config), int(context.node_config["partition-id"])
-    random = stream(workload.config.seed, "training", node, _next_turn(context))
-    process.prepare(workload.device, int(random.integers(2**32)))
-    load_arrays(workload.model, arrays_of(message))
-    metrics = MetricRecord(workload.train(message, context, random))
-    content = RecordDict({records.ARRAYS: to_arrays(workload.model), records.METRICS: metrics})
-    return Message(content, reply_to=message)
+    from sojourn.client import turn
 
-
-def _next_turn(context: Context) -> int:
-    turns = context.state.get("turns")
-    turn = 1 + (int(str(turns["count"])) if turns else 0)
-    context.state["turns"] = ConfigRecord({"count": turn})
-    return turn
+    return turn.train(message, context)

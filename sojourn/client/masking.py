@@ -65,7 +65,7 @@ class SecureAggregationMod:
         call_next: ClientAppCallable,
     ) -> Message:
         terms = MaskedRound.from_config(config_of(message))
-        terms.roster.check(authority)
+        keys.accept(vault, terms.roster)
         if authority is None:
             keys.vehicle_key(vault)
         binding = terms.context(arrays_of(message))

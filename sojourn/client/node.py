@@ -7,6 +7,7 @@ from sojourn.errors import RefusedError
 from sojourn.privacy.vault import FileVault, MemoryVault, Vault
 
 VAULT_SETTING = "vault"  # of a real node's own configuration, which no run can change
+UNMASKED_SETTING = "may-send-unmasked"  # likewise
 _RECORD = "sojourn.vault"
 
 

@@ -19,7 +19,7 @@ from sojourn.config import Config
 from sojourn.errors import InputError, RefusedError
 from sojourn.fleet import Assignment, config_of
 from sojourn.plugins import describe
-from sojourn.privacy.budget import Budget
+from sojourn.privacy.budget import Budget, fair_turns
 from sojourn.privacy.ledger import Ledger, noisy_histogram
 from sojourn.privacy.noise import SeededNoise, noise_for
 from sojourn.radio.cells import Floats, Ints
@@ -30,7 +30,6 @@ from sojourn.tasks.prepared import PreparedTask
 from sojourn.tasks.tuning import tune
 from sojourn.weighting import HeterogeneityMeasure
 
-TURN_SLACK = 1.1  # over a fair share of turns, for lost updates and vehicles that are seldom near
 PERFORMANCE_EXAMPLES = 250
 
 
@@ -53,7 +52,8 @@ class Supervised(Workload):
         fuse = self.device.type == "cpu" and not config.privacy.enabled
         tune(self.model, lambda model: self.task.loss(model(inputs), targets), fuse)
         self.model.to(self.device)
-        self.examples = np.array([len(data) for data in self.data])
+        declared = config.fleet.declared_examples if config.privacy.enabled else None
+        self.examples = np.array([declared or len(data) for data in self.data])
         self.epoch_steps = self._epoch_steps()
         self.full_steps = config.train.epochs * self.epoch_steps
         slowdown = config.fleet.private_slowdown if config.privacy.enabled else 1.0
@@ -70,8 +70,7 @@ class Supervised(Workload):
 
     def _budget(self) -> Budget:
         config, privacy = self.config, self.config.privacy
-        fair_share = config.rounds * config.round.vehicles / config.fleet.size
-        turns = privacy.turns or min(config.rounds, math.ceil(TURN_SLACK * fair_share))
+        turns = privacy.turns or fair_turns(config.rounds, config.round.vehicles, config.fleet.size)
         steps, rate = turns * int(self.full_steps[0]), 1 / int(self.epoch_steps[0])
         return Budget.calibrate(
             privacy.epsilon, privacy.delta, rate, steps, bool(self.task.classes)
@@ -108,7 +107,9 @@ class Supervised(Workload):
     ) -> dict[str, Any]:
         vehicle, simulated = int(context.node_config["partition-id"]), is_simulated(context)
         steps = min(Assignment.of(message).steps, int(self.full_steps[vehicle]))
-        turn = training.Turn(self, vehicle, config_of(message).get(records.PROXIMAL_MU, 0.0))
+        turn = training.Turn(
+            self, self.data[vehicle], config_of(message).get(records.PROXIMAL_MU, 0.0)
+        )
         ledger, metrics, asked = None, dict[str, Any](), self.config.privacy
         if asked.enabled or not simulated:
             ledger = Ledger(vault_of(context, or_state=simulated))
@@ -117,10 +118,11 @@ class Supervised(Workload):
             if not asked.enabled or asked.epsilon > budget.epsilon or asked.delta > budget.delta:
                 raise RefusedError("the run asks for less privacy than the node's ledger allows")
             cap = budget.steps_within(asked.epsilon, asked.delta)
-            steps = turn.train_privately(steps, ledger, cap, random if simulated else None)
+            seeded, most_s = random if simulated else None, Assignment.of(message).train_s
+            steps = turn.train_privately(steps, ledger, cap, seeded, most_s)
             metrics[records.EXAMPLES] = account.examples
         else:
-            metrics[records.LOSS] = turn.train(steps, random)
+            metrics[records.LOSS] = turn.train(steps, int(self.epoch_steps[vehicle]), random)
             metrics[records.EXAMPLES] = len(self.data[vehicle])
         metrics[records.STEPS] = steps
         if HeterogeneityMeasure.from_config(config_of(message)):

@@ -11,6 +11,7 @@ import torch
 from sojourn.client.sgd import SGD
 from sojourn.privacy.ledger import Ledger
 from sojourn.radio.cells import Ints
+from sojourn.tasks.examples import Examples
 
 if TYPE_CHECKING:
     from sojourn.client.supervised import Supervised
@@ -25,18 +26,18 @@ def even_batches(examples: int, epoch_steps: int, random: np.random.Generator) -
 class Turn:
     """Trains the workload's model in place, on one vehicle's data."""
 
-    def __init__(self, workload: "Supervised", vehicle: int, proximal_mu: float) -> None:
-        self._workload, self._vehicle, self._proximal_mu = workload, vehicle, proximal_mu
-        self._data, self._model = workload.data[vehicle], workload.model.train()
+    def __init__(self, workload: "Supervised", data: Examples, proximal_mu: float) -> None:
+        self._workload, self._data, self._proximal_mu = workload, data, proximal_mu
+        self._model = workload.model.train()
         self._parameters = [p for p in self._model.parameters() if p.requires_grad]
         self._anchors = [p.detach().clone() for p in self._parameters] if proximal_mu else []
         self._settings = workload.config.train
 
-    def train(self, steps: int, random: np.random.Generator) -> float:
+    def train(self, steps: int, epoch_steps: int, random: np.random.Generator) -> float:
         """Returns the mean loss."""
         workload = self._workload
         optimizer = self._optimizer(SGD)
-        batches = even_batches(len(self._data), int(workload.epoch_steps[self._vehicle]), random)
+        batches = even_batches(len(self._data), epoch_steps, random)
         total_loss = torch.zeros((), device=workload.device)
         for rows in itertools.islice(batches, steps):
             inputs, targets = self._data.batch(rows, workload.device)
@@ -50,7 +51,12 @@ class Turn:
         return total_loss.item() / steps
 
     def train_privately(
-        self, steps: int, ledger: Ledger, cap: int, seeded: np.random.Generator | None
+        self,
+        steps: int,
+        ledger: Ledger,
+        cap: int,
+        seeded: np.random.Generator | None,
+        most_s: float,
     ) -> int:
         """Returns the steps that the ledger granted."""
         from sojourn.privacy.dpsgd import train_privately  # Opacus takes a second to import
@@ -64,6 +70,7 @@ class Turn:
             clip=workload.config.privacy.clip,
             cap=cap,
             seeded=seeded,
+            most_s=most_s,
             before_step=self._pull_back,
         )
 

@@ -11,6 +11,11 @@ from sojourn.errors import InputError
 LEAST_EPSILON, MOST_EPSILON = 0.05, 1000.0  # the accountant cannot resolve a budget outside these
 MOST_NOISE = 1e4
 HISTOGRAM_SHARE = 0.2  # the label histogram is released as if it alone had this share of ε
+TURN_SLACK = 1.1  # over a fair share of turns, for lost updates and vehicles that are seldom near
+
+
+def fair_turns(rounds: int, cohort: int, vehicles: int) -> int:
+    return min(rounds, math.ceil(TURN_SLACK * (rounds * cohort / vehicles)))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """DP-SGD (Abadi et al., 2016) on Opacus's optimizer, paid for from a ledger."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -77,6 +78,7 @@ def train_privately(
     cap: int | None = None,
     seeded: np.random.Generator | None = None,
     before_step: Callable[[], None] | None = None,
+    most_s: float = math.inf,
 ) -> int:
     """Charge the ledger, take the steps that it grants, and return their number.
 
@@ -84,7 +86,9 @@ def train_privately(
     cap: a lifetime number of steps below the budget's own.
     seeded: makes a simulation repeatable.
     before_step: may add to the noised gradients what does not depend on the data.
+    most_s: it stops early after this many real seconds. What was charged stays spent.
     """
+    stop_s = time.monotonic() + most_s
     model.train()
     conversion.check(model)
     account, noise = ledger.account(), noise_for(ledger.vault, seeded)
@@ -123,11 +127,13 @@ def train_privately(
         for name, buffer in model.named_buffers():
             buffer.copy_(buffers[name])
 
-    for _ in range(granted):
+    for taken in range(1, granted + 1):
         rows = np.flatnonzero(noise.uniform(records) < budget.sample_rate)
         for chunk in np.array_split(rows, math.ceil(len(rows) / CHUNK)) if len(rows) else ():
             accumulate(chunk)
         private.step()  # an empty batch too
+        if time.monotonic() > stop_s:
+            return taken
     return granted
 
 

@@ -20,8 +20,8 @@ def open_batch(
     vault: Vault, roster: Roster, context: bytes, raw_headers: Sequence[object], slots: int
 ) -> Words:
     with vault.transaction() as entries:
-        secret, authority = entries.get(keys.HELPER_KEY), entries.get(keys.PINNED_AUTHORITY)
-    roster.check(authority)
+        secret = entries.get(keys.HELPER_KEY)
+    keys.accept(vault, roster)
     key = X25519PrivateKey.from_private_bytes(secret) if secret else None
     if key is None or (public := key.public_key().public_bytes_raw()) not in roster.helpers:
         raise RefusedError("the node is not a helper on this roster")

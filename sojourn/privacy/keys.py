@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
 
@@ -20,10 +20,12 @@ LEAST_COHORT, DEFAULT_COHORT = 3, 5
 KEY_BYTES, SIGNATURE_BYTES = 32, 64
 UNSIGNED = bytes(SIGNATURE_BYTES)
 _CERTIFICATE_TAG, _ROSTER_TAG = b"sojourn vehicle 1:", b"sojourn roster 1:"
+_REVOKING_TAG = b"sojourn revoking 1:"
 
 # The names of a vault's entries.
 VEHICLE_KEY, HELPER_KEY, AUTHORITY_KEY = "vehicle-key", "helper-key", "authority-key"
 PINNED_AUTHORITY, CERTIFICATE = "pinned-authority", "certificate"
+_REVOCATIONS = "revocations"
 
 
 def is_signed(public_key: bytes, signature: bytes, message: bytes) -> bool:
@@ -46,17 +48,23 @@ class Roster:
     min_cohort: int = DEFAULT_COHORT
     authority: bytes = b""
     signature: bytes = UNSIGNED
+    revoked: tuple[bytes, ...] = ()  # signing keys. The list only grows, so it also dates a roster
 
     def __post_init__(self) -> None:
         distinct = {key for key in self.helpers if len(key) == KEY_BYTES}
         if not LEAST_HELPERS <= len(distinct) == len(self.helpers) <= MOST_HELPERS:
             raise RefusedError(f"a roster needs {LEAST_HELPERS} to {MOST_HELPERS} distinct helpers")
+        if any(len(key) != KEY_BYTES for key in self.revoked):
+            raise RefusedError("a revoked key has the wrong length")
         if self.min_cohort < LEAST_COHORT:
             raise RefusedError(f"the minimum cohort is never below {LEAST_COHORT}")
 
     @property
     def signed_part(self) -> bytes:
-        return _ROSTER_TAG + self.min_cohort.to_bytes(4) + b"".join(self.helpers)
+        part = _ROSTER_TAG + self.min_cohort.to_bytes(4) + b"".join(self.helpers)
+        if self.revoked:
+            return _REVOKING_TAG + len(self.revoked).to_bytes(4) + b"".join(self.revoked) + part
+        return part
 
     def check(self, pinned_authority: bytes | None) -> None:
         """A node that pins no authority has opted in to relayed keys."""
@@ -68,6 +76,8 @@ class Roster:
 
     def admits(self, vehicle: bytes, certificate: bytes) -> bool:
         message = _CERTIFICATE_TAG + vehicle
+        if vehicle in self.revoked:
+            return False
         return not self.authority or _is_signed_again(self.authority, certificate, message)
 
     def to_json(self) -> str:
@@ -78,7 +88,8 @@ class Roster:
             "authority": self.authority.hex(),
             "signature": self.signature.hex(),
         }
-        return json.dumps(fields)
+        revoked = {"revoked": [key.hex() for key in self.revoked]} if self.revoked else {}
+        return json.dumps(fields | revoked)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -87,8 +98,9 @@ class Roster:
             if fields["format"] != FORMAT or not 0 <= fields["min_cohort"] < 2**32:
                 raise ValueError
             helpers = tuple(map(bytes.fromhex, fields["helpers"]))
-            signed = map(bytes.fromhex, (fields["authority"], fields["signature"]))
-            return cls(helpers, int(fields["min_cohort"]), *signed)
+            authority, signature = map(bytes.fromhex, (fields["authority"], fields["signature"]))
+            revoked = tuple(map(bytes.fromhex, fields.get("revoked", ())))
+            return cls(helpers, int(fields["min_cohort"]), authority, signature, revoked)
         except (ValueError, KeyError, TypeError):
             raise RefusedError("the roster cannot be read") from None
 
@@ -104,9 +116,14 @@ class Authority:
     def certify(self, vehicle: bytes) -> bytes:
         return self._key.sign(_CERTIFICATE_TAG + vehicle)
 
-    def sign_roster(self, helpers: Sequence[bytes], min_cohort: int = DEFAULT_COHORT) -> Roster:
-        signature = self._key.sign(Roster(tuple(helpers), min_cohort).signed_part)
-        return Roster(tuple(helpers), min_cohort, self.public_key, signature)
+    def sign_roster(
+        self,
+        helpers: Sequence[bytes],
+        min_cohort: int = DEFAULT_COHORT,
+        revoked: Sequence[bytes] = (),
+    ) -> Roster:
+        roster = Roster(tuple(helpers), min_cohort, self.public_key, revoked=tuple(revoked))
+        return replace(roster, signature=self._key.sign(roster.signed_part))
 
 
 def vehicle_key(vault: Vault) -> bytes:
@@ -125,6 +142,30 @@ def helper_key(vault: Vault) -> bytes:
 def pin(vault: Vault, authority: bytes, certificate: bytes = UNSIGNED) -> None:
     with vault.transaction() as entries:
         entries[PINNED_AUTHORITY], entries[CERTIFICATE] = authority, certificate
+
+
+def signer(vault: Vault) -> Callable[[bytes], bytes]:
+    with vault.transaction() as entries:
+        return Ed25519PrivateKey.from_private_bytes(_secret(entries, VEHICLE_KEY)).sign
+
+
+def take_certificate(vault: Vault, certificate: bytes) -> None:
+    """Keep it, if the pinned authority has signed it for this node's key."""
+    message = _CERTIFICATE_TAG + vehicle_key(vault)
+    with vault.transaction() as entries:
+        if is_signed(entries.get(PINNED_AUTHORITY) or b"", certificate, message):
+            entries[CERTIFICATE] = certificate
+
+
+def accept(vault: Vault, roster: Roster) -> None:
+    """Raises unless the roster is signed, and no older than any that the node has seen."""
+    with vault.transaction() as entries:
+        roster.check(entries.get(PINNED_AUTHORITY))
+        seen = int.from_bytes(entries.get(_REVOCATIONS) or b"")
+        if len(roster.revoked) < seen:
+            raise RefusedError("the roster is older than a revocation that the node knows of")
+        if len(roster.revoked) > seen:
+            entries[_REVOCATIONS] = len(roster.revoked).to_bytes(4)
 
 
 def _secret(entries: Entries, name: str) -> bytes:

@@ -81,7 +81,7 @@ class Header:
         if self.context != context:
             raise RefusedError("its report is for another run, round or model")
         if not roster.admits(self.vehicle, self.certificate):
-            raise RefusedError("its key is not certified")
+            raise RefusedError("its key is not certified, or is revoked")
         if not is_signed(self.vehicle, self.signature, self.to_bytes()[:-SIGNATURE_BYTES]):
             raise RefusedError("its report's signature is wrong")
 

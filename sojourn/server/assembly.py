@@ -79,12 +79,14 @@ def check(config: Config) -> None:
         _check_cohort(config)
 
 
-def protect(strategy: Scheduled, workload: Workload, roster: Roster | None) -> EventStrategy:
+def protect(
+    strategy: Scheduled, workload: Workload, config: Config, roster: Roster | None, headroom: int
+) -> EventStrategy:
     if roster is None:
         return strategy
-    config, budget = workload.config, workload.budget
+    budget = workload.budget
     _check_cohort(config)
-    largest, rule = int(workload.examples.max()), strategy.weighting()
+    largest, rule = headroom * int(workload.examples.max()), strategy.weighting()
     by_examples = rule is not None and rule.by == "examples"
     deviation = workload.noise_deviation(budget, by_examples) if budget else 0.0
     return strategies.SecureAggregation(

@@ -22,6 +22,7 @@ from sojourn.files import as_text, write_atomically
 
 FORMAT = 1
 CONFIG, SUMMARY, CHECKPOINT = "config.toml", "summary.json", "checkpoint.safetensors"
+ALIVE = ".alive"  # beside the folders of a deployment's runs; its ServerApp holds the lock
 
 
 def check_free(out: str) -> None:

@@ -1,7 +1,7 @@
 """What a run writes down as it goes: its tables, and the scene for the report's map."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,8 +9,11 @@ from sojourn.config import Config
 from sojourn.fleet import UNLIMITED_STEPS, Beacons
 from sojourn.radio.cells import Ints
 from sojourn.server.folder import RunFolder
-from sojourn.simulation import MobileGrid
 from sojourn.strategies.dispatcher import Attempt
+
+if TYPE_CHECKING:
+    from sojourn.server.live_fleet import LiveFleet
+    from sojourn.simulation import MobileGrid
 
 ROUND_COLUMNS = (
     "round",
@@ -42,7 +45,11 @@ class Journal:
     SAVED = ("_present", "_departures", "_scenes", "_stride", "_heard", "_sightings")
 
     def __init__(
-        self, config: Config, folder: RunFolder, grid: MobileGrid, metrics: Iterable[str]
+        self,
+        config: Config,
+        folder: RunFolder,
+        grid: "MobileGrid | LiveFleet",
+        metrics: Iterable[str],
     ) -> None:
         self._config, self._folder, self._grid = config, folder, grid
         self._round_columns = list(dict.fromkeys([*ROUND_COLUMNS, *metrics]))

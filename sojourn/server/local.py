@@ -10,7 +10,8 @@ from sojourn.client.app import app
 from sojourn.client.loaded import keep_workload
 from sojourn.errors import InputError
 from sojourn.server.folder import check_same
-from sojourn.server.run import OnRound, Run
+from sojourn.server.run import OnRound
+from sojourn.server.simulated import SimulatedRun
 from sojourn.server.summary import Summary
 from sojourn.simulation.pool import WorkerPool
 
@@ -34,7 +35,7 @@ def simulate(
         return finished.checked()
     if resume and config.traffic.source.startswith(settings.TRACI_SCHEME):
         raise InputError("A run in an attached SUMO cannot be resumed: its traffic is gone.")
-    run = Run(config, resume)
+    run = SimulatedRun(config, resume)
     on_cpu = run.workload.device.type == "cpu"
     useful = min(cores(), run.config.round.vehicles, 10**9 if on_cpu else MOST_GPU_WORKERS)
     handed = None if run.workload.loads_from_settings else partial(keep_workload, run.workload)

@@ -4,10 +4,11 @@ import contextlib
 import gc
 import importlib.util
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
@@ -17,31 +18,42 @@ from sojourn.client.process import keep_freed_memory
 from sojourn.config import Config
 from sojourn.errors import InputError, RunFailedError
 from sojourn.fleet import Outcome
+from sojourn.privacy.keys import Roster
+from sojourn.radio.cells import Ints
 from sojourn.server import assembly, checkpoint
 from sojourn.server.folder import CHECKPOINT, CONFIG, SUMMARY, RunFolder, check_free, check_same
 from sojourn.server.interruption import deferred_interrupt
 from sojourn.server.journal import Journal
 from sojourn.server.summary import Summary
-from sojourn.simulation import MobileGrid
-from sojourn.simulation.enrolment import Enrolment
-from sojourn.simulation.hosted import HostedOwners
 from sojourn.strategies import EarlyStopping
 from sojourn.strategies.dispatcher import log
 from sojourn.tasks.state import load_arrays, to_arrays
 from sojourn.threads import one_thread
+
+if TYPE_CHECKING:
+    from sojourn.server.live_fleet import LiveFleet
+    from sojourn.simulation import MobileGrid
 
 TIMEOUT_S = 3600.0  # for an asynchronous buffer to fill
 
 OnRound = Callable[[Mapping[str, Any]], None]
 
 
-class Run:
+class Run(ABC):
     """Making one checks every setting and loads the task, before anything is started."""
 
-    SAVED = (
-        *("_arrays", "_scores", "_rounds", "_earlier_wall_s", "_last_failure", "_early_stopping"),
-        *("_enrolment", "_owners", "_grid", "_strategy", "_journal", "_folder"),
+    PROGRESS = (
+        "_arrays",
+        "_scores",
+        "_rounds",
+        "_earlier_wall_s",
+        "_last_failure",
+        "_early_stopping",
     )
+    SEEDED_NOISE: ClassVar[bool]
+    WEIGHT_HEADROOM = 1  # a masked update may weigh this many times the task's largest share
+
+    _grid: "MobileGrid | LiveFleet"
 
     def __init__(self, config: Config, resume: bool = False) -> None:
         self._began_s, self._earlier_wall_s = time.perf_counter(), 0.0
@@ -55,9 +67,11 @@ class Run:
         self.workload = assembly.load_workload(config)
         keep_workload(self.workload)
         config = self.config = self.workload.config
-        self._enrolment = Enrolment(self.workload)
-        self._inner = assembly.build_strategy(self.workload.fleet_config)
-        self._strategy = assembly.protect(self._inner, self.workload, self._enrolment.roster)
+        self._world, roster = self._enrol()
+        self._inner = assembly.build_strategy(self._world)
+        self._strategy = assembly.protect(
+            self._inner, self.workload, self._world, roster, self.WEIGHT_HEADROOM
+        )
         self._budget = self.workload.budget
         for replaced, count in Counter(self.workload.converted).items():
             log.warning("For DP-SGD, replaced the model's %s (%d layers).", replaced, count)
@@ -73,22 +87,20 @@ class Run:
         self._rounds, self._last_failure = 0, ""
 
     def execute(self, workers: Grid, on_round: OnRound | None = None) -> Summary:
-        config, road = self.config, self.workload.fleet_config
+        config = self.config
         keep_freed_memory()
         with contextlib.ExitStack() as stack:
             stack.callback(forget_workload)
             gc.freeze()  # torch's objects alone take a full collection 70 ms
             stack.callback(gc.unfreeze)
-            self._owners = HostedOwners(workers, self.workload, self._enrolment)
-            grid = MobileGrid(workers, road, min_vehicles=0, owners=self._owners)
-            self._grid = stack.enter_context(grid)
-            self._strategy.bind(grid, max(TIMEOUT_S, assembly.deadline_s(road)))
+            grid = self._grid = self._open(workers, stack)
+            self._strategy.bind(grid, max(TIMEOUT_S, assembly.deadline_s(self._world)))
             try:
                 self._folder = stack.enter_context(RunFolder.claim(config, self._resumes))
                 self._journal = Journal(config, self._folder, grid, self.workload.metrics)
                 if self._resumes and (saved := self._folder.path / CHECKPOINT).is_file():
                     checkpoint.restore(saved, self)
-                    grid.catch_up()
+                    self._catch_up()
                 summary = self._finish(self._loop(on_round))
             except OSError as error:
                 raise RunFailedError(
@@ -96,6 +108,25 @@ class Run:
                     "intact: make room, then add --resume with this --out."
                 ) from error
         return summary.checked()
+
+    @abstractmethod
+    def _enrol(self) -> tuple[Config, Roster | None]:
+        """The settings of the world in which its nodes move, and their roster."""
+
+    @abstractmethod
+    def _open(self, workers: Grid, stack: contextlib.ExitStack) -> "MobileGrid | LiveFleet": ...
+
+    @abstractmethod
+    def _catch_up(self) -> None:
+        """After a checkpoint has been restored."""
+
+    @abstractmethod
+    def _steps_left(self) -> Ints:
+        """Of each vehicle's budget."""
+
+    @abstractmethod
+    def _epsilon(self) -> float | None:
+        """Of the vehicle that has spent the most."""
 
     def _loop(self, on_round: OnRound | None) -> str:
         saved_s = time.perf_counter()
@@ -152,14 +183,15 @@ class Run:
         """Whether too few vehicles have steps left to make a round."""
         if not self._budget or self._strategy.dispatcher.unsettled:
             return False
-        needed = self._owners.full_steps
+        needed = int(self.workload.full_steps.max())  # under DP, the same for all
         if self._inner.keeps_partial_work:
-            needed = needed.clip(max=self.config.scheduler.least_steps)
-        return int((self._owners.steps_left >= needed).sum()) < self._inner.least_cohort
+            needed = min(needed, self.config.scheduler.least_steps)
+        return int((self._steps_left() >= needed).sum()) < self._inner.least_cohort
 
     def _private_steps(self) -> int:
         """Of the vehicle that has spent the most."""
-        return self._budget.steps - int(self._owners.steps_left.min()) if self._budget else 0
+        steps = self._budget.steps if self._budget else 0
+        return steps - int(self._steps_left().min(initial=steps))
 
     def _test(self) -> dict[str, float]:
         if self._scores is None:
@@ -192,11 +224,12 @@ class Run:
             scheduled=dispatcher.turns,
             delivered=outcomes[Outcome.DELIVERED],
             outcomes={str(outcome): count for outcome, count in sorted(outcomes.items())},
-            epsilon=budget.epsilon_after(self._private_steps()) if budget else None,
+            epsilon=self._epsilon(),
             budget=vars(budget) if budget else None,
             scheduler_fallbacks=getattr(self._inner.recruiter.scheduler, "fallbacks", []),
             last_failure=self._last_failure,
             stop_reason=stop_reason,
+            seeded_noise=self.SEEDED_NOISE and budget is not None,
         )
         folder.write_model(self._arrays)
         load_arrays(self.workload.model, self._arrays)

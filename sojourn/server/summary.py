@@ -36,6 +36,7 @@ class Summary:
     last_failure: str
     scheduler_fallbacks: list[int]  # the rounds in which greedy stood in for a service
     stop_reason: str
+    seeded_noise: bool
 
     @classmethod
     def of_finished(cls, folder: Path) -> Self | None:
@@ -74,7 +75,6 @@ class Summary:
         packages = ("sojourn", "flwr", "torch", "numpy", "eclipse-sumo")
         return stored | {
             **{name: value for name, value in self.metrics.items() if name == "reward"},
-            "seeded_noise": self.epsilon is not None,
             "versions": {name: version(name) for name in packages},
         }
 
@@ -97,9 +97,8 @@ class Summary:
         if self.scheduler_fallbacks:
             lines.append(f"Scheduler  greedy stood in for {len(self.scheduler_fallbacks)} rounds")
         if self.epsilon is not None:
-            lines.append(
-                f"Privacy    ε ≤ {self.epsilon:.2f} for every vehicle (seeded, simulated noise)"
-            )
+            seeded = " (seeded, simulated noise)" if self.seeded_noise else ""
+            lines.append(f"Privacy    ε ≤ {self.epsilon:.2f} for every vehicle{seeded}")
         if self.stop_reason == "interrupted":
             lines.append(f"Go on with sojourn run --resume --out {self.folder}")
         return "\n".join([*lines, f"Results    {self.folder}"])

@@ -17,7 +17,7 @@ from sojourn import bundle, settings
 from sojourn.client import shipment
 from sojourn.client.trained import arrays_of
 from sojourn.client.workload import Workload
-from sojourn.fleet import UNLIMITED_STEPS, Assignment
+from sojourn.fleet import UNLIMITED_STEPS, Assignment, amend
 from sojourn.flower_internals import error_reply, is_on_ray, poll_often, set_message_id
 from sojourn.privacy.report import Header
 from sojourn.simulation.enrolment import Enrolment
@@ -70,8 +70,7 @@ class HostedOwners:
     def shorten(self, message_id: str, steps: int) -> None:
         message = self._pending[message_id]
         self._ahead.pop(message_id, None)
-        config = next(iter(message.content.config_records.values()))
-        config.update(replace(Assignment.of(message), steps=steps).to_config())
+        amend(message, replace(Assignment.of(message), steps=steps).to_config())
 
     def abandon(self, message_id: str, began_training: bool) -> None:
         message = self._pending.pop(message_id)

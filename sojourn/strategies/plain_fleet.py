@@ -4,15 +4,23 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from flwr.app import Message
-from flwr.serverapp import Grid
 
 from sojourn.fleet import Beacons, Ending, Fleet, Outcome, VehicleStatus
 from sojourn.radio.cells import Cells
 from sojourn.strategies.dispatcher import log
 
-POLL_S = 0.05
+
+class Wires(Protocol):
+    """As much of a Grid as a fleet needs."""
+
+    def get_node_ids(self) -> Iterable[int]: ...
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]: ...
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]: ...
 
 
 class PlainFleet(Fleet):
@@ -20,8 +28,9 @@ class PlainFleet(Fleet):
     cells = Cells.everywhere()
     band_hz = math.inf
     overhead_s = 0.0
+    poll_s = 0.05
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: Wires) -> None:
         self._grid = grid
         self._began_s = time.monotonic()
         # A node cannot be interrupted, so it stays busy until it answers even if recalled.
@@ -36,7 +45,7 @@ class PlainFleet(Fleet):
 
     def wait_until(self, time_s: float) -> None:
         if not self._poll():
-            time.sleep(max(0.0, min(POLL_S, time_s - self.now())))
+            time.sleep(max(0.0, min(self.poll_s, time_s - self.now())))
             self._poll()
 
     def listen(self, hear: Callable[[Beacons], None]) -> None:
@@ -49,7 +58,7 @@ class PlainFleet(Fleet):
                 return
             if polls % 200 == 0:
                 log.info("Waiting for nodes to connect: %d of %d.", connected, count)
-            time.sleep(POLL_S)
+            time.sleep(self.poll_s)
 
     @property
     def size(self) -> int:

@@ -72,7 +72,7 @@ class Recruiter:
         attempts = []
         for choice in offer.fill(self.scheduler.schedule(offer)):
             if call.keeps_partial_work and not dispatcher.fleet.virtual:
-                train_s = offer.deadline_window_s - float(offer.transfer_s[choice.row])
+                train_s = float((offer.window_s() - offer.transfer_s)[choice.row])
                 choice = replace(choice, assignment=replace(choice.assignment, train_s=train_s))
             attempts.append(
                 Attempt(

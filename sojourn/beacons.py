@@ -1,0 +1,69 @@
+"""What a real node tells the server's desk each second, and what the desk then knows."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+SIGNED_AS = b"sojourn beacon 1:"
+SILENCE_S = 5.0  # after which a node counts as gone
+
+Role = Literal["vehicle", "helper"]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Bounded = Annotated[float, Field(ge=-1e8, le=1e8)]
+
+
+class Wire(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Fix(Wire):
+    position: tuple[Bounded, Bounded]  # metres east and north, or longitude and latitude
+    velocity_mps: tuple[Bounded, Bounded] = (0.0, 0.0)
+    in_degrees: bool = False
+
+
+class Status(Wire):
+    """All of it is public, or has been through the ledger."""
+
+    fix: Fix | None  # None while the vehicle does not know where it is
+    step_s: float = Field(gt=0, le=1e6)
+    examples: int = Field(ge=1, lt=2**31)
+    full_steps: int = Field(ge=1, lt=2**31)
+    steps_left: Count
+    lifetime_steps: Count
+    quality: float = Field(ge=0, le=1)
+    epsilon_spent: float = Field(ge=0)
+    epsilon: float = Field(gt=0)
+
+
+class Beacon(Wire):
+    time_s: float  # on the desk's clock, so that an old one cannot be played again
+    status: Status | None = None  # a helper has none
+
+
+class Receipt(Wire):
+    time_s: float
+    roster: str
+    certificate: str  # hex
+
+
+class Node(Wire):
+    name: str
+    number: int
+    role: Role
+    revoked: bool
+    flower_id: int | None
+    online: bool  # as the SuperLink sees it
+    heard_s: float | None
+    status: Status | None
+
+
+class Overview(Wire):
+    time_s: float
+    roster: str
+    nodes: list[Node]
+    run_folder: str
+    run_state: str
+
+    def hears(self, node: Node) -> bool:
+        return not node.revoked and self.time_s - (node.heard_s or 0) < SILENCE_S

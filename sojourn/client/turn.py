@@ -1,0 +1,32 @@
+"""One node's turn, whatever its task."""
+
+from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
+
+from sojourn import records
+from sojourn.client import process
+from sojourn.client.loaded import workload_of
+from sojourn.client.trained import arrays_of
+from sojourn.seeds import stream
+from sojourn.tasks.state import load_arrays, to_arrays
+
+
+def privacy_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    return workload_of(context.run_config).protect(message, context, call_next)
+
+
+def train(message: Message, context: Context) -> Message:
+    workload, node = workload_of(context.run_config), int(context.node_config["partition-id"])
+    random = stream(workload.config.seed, "training", node, _next_turn(context))
+    process.prepare(workload.device, int(random.integers(2**32)))
+    load_arrays(workload.model, arrays_of(message))
+    metrics = MetricRecord(workload.train(message, context, random))
+    content = RecordDict({records.ARRAYS: to_arrays(workload.model), records.METRICS: metrics})
+    return Message(content, reply_to=message)
+
+
+def _next_turn(context: Context) -> int:
+    turns = context.state.get("turns")
+    turn = 1 + (int(str(turns["count"])) if turns else 0)
+    context.state["turns"] = ConfigRecord({"count": turn})
+    return turn

@@ -1,0 +1,1 @@
+"""Real boxes: their keys and compose files, and the services that run on them."""

@@ -1,0 +1,222 @@
+"""The operator's folder: who belongs to the fleet, signed by a key that stays off every box."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sojourn import settings
+from sojourn.beacons import Role
+from sojourn.config import Config
+from sojourn.deploy import boxes, certificates, compose
+from sojourn.deploy.documents import (
+    INVITATION,
+    MEMBERS,
+    ROSTER,
+    SETTINGS,
+    Invitation,
+    Member,
+    Members,
+    Request,
+)
+from sojourn.errors import InputError
+from sojourn.files import write_atomically
+from sojourn.privacy import keys
+from sojourn.privacy.budget import fair_turns
+from sojourn.privacy.vault import FileVault
+from sojourn.server import assembly
+from sojourn.simulation.placement import parse_positions, place
+from sojourn.simulation.traffic.sources import open_traffic
+from sojourn.tasks import catalogue
+
+DEFAULT_PORT, FIRST_HELPER = 9443, 1_000_000
+DEMO_HOST = "server"
+OVERHEAD_S = 2.0  # of a message through Flower, which a SuperNode looks for every 3 s
+_FOR_NODES = (
+    "seed",
+    "rounds",
+    "task.",
+    "fleet.size",
+    "fleet.declared",
+    "train.",
+    "round.vehicles",
+    "privacy.",
+    "secure-",
+)
+
+
+class Deployment:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._public = folder, folder / "server" / "public"
+        self._invitation = Invitation.read(folder / INVITATION)
+        self._list = Members.read(self._public / MEMBERS)
+        self._authority = keys.Authority(FileVault(folder / "authority" / boxes.VAULT))
+
+    @property
+    def is_demo(self) -> bool:
+        return self._invitation.server == f"{DEMO_HOST}:{DEFAULT_PORT}"
+
+    def add(self, role: Role, request_file: Path | None = None, position: str = "parked") -> str:
+        """Admit a box by its public keys, or make one here. Returns its name."""
+        request = Request.read(request_file) if request_file else None
+        members = self._list.members
+        count = sum(member.role == role for member in members)
+        name = f"{role}-{count}"
+        if request is None:
+            share = count % self._invitation.settings.get("fleet.size", 1)
+            if self.is_demo:
+                position = f"https://{self._invitation.server}/v1/feed/{share}"
+            request = boxes.make_node(self.folder / name, self._invitation, role, share, position)
+        _check(request, role, members)
+        signing_key = bytes.fromhex(request.signing_key)
+        members.append(
+            Member(
+                **request.model_dump(),
+                name=name,
+                number=count + (FIRST_HELPER if role == "helper" else 0),
+                certificate=self._authority.certify(signing_key).hex() if role == "vehicle" else "",
+            )
+        )
+        return name
+
+    def revoke(self, name: str, role: Role) -> None:
+        members = self._list.members
+        active = {m.name: i for i, m in enumerate(members) if m.role == role and not m.revoked}
+        if name not in active:
+            raise InputError(f"There is no {role} {name!r}, but: {', '.join(active) or 'none'}.")
+        members[active[name]] = members[active[name]].model_copy(update={"revoked": True})
+
+    def save(self) -> None:
+        """Sign the roster. A node that has seen a revocation takes no roster without it."""
+        members, config = self._list.members, settings.load(self._public / SETTINGS)
+        roster = self._authority.sign_roster(
+            [bytes.fromhex(m.helper_key) for m in members if m.role == "helper" and not m.revoked],
+            config.secure_aggregation.min_cohort,
+            revoked=[bytes.fromhex(m.signing_key) for m in members if m.revoked],
+        )
+        self._list.write(self._public / MEMBERS)
+        helpers = (self.folder / m.name / "trainer" for m in members if m.role == "helper")
+        for folder in (self._public, *filter(Path.is_dir, helpers)):
+            write_atomically(folder / ROSTER, roster.to_json().encode())
+        if self.is_demo:
+            self._write_demo()
+
+    def _write_demo(self) -> None:
+        """All the boxes in one compose file, with a feed of simulated positions."""
+        address = self._invitation.server
+        services = compose.server(_host_and_port(address)[1], "./server", feed=True)
+        del services["server"]["ports"]  # nobody joins from outside
+        for member in self._list.members:
+            if not member.revoked and (self.folder / member.name).is_dir():
+                services |= compose.node(address, f"./{member.name}", f"{member.name}-")
+        compose.write(self.folder / "compose.yaml", services)
+
+
+def set_up(
+    folder: Path,
+    config: Config,
+    vehicles: int,
+    server: str,
+    position: str,
+    origin: tuple[float, float] | None,
+    helper_requests: Sequence[Path],
+) -> None:
+    """With no `server`, it is the demo. Nothing is written until all has been checked."""
+    (host, port), values = _host_and_port(server or DEMO_HOST), _deployable(config, vehicles)
+    if not server:  # the feed and the server must agree on where the units stand
+        values["roadside.positions"] = _units_of(settings.load(values))
+    elif parse_positions(config.roadside.positions) is not None and not origin:
+        raise InputError("roadside.positions are metres from a point: give it as --origin LON LAT.")
+    if origin and not (abs(origin[0]) <= 180 and abs(origin[1]) <= 90):
+        raise InputError(f"--origin is a longitude and then a latitude, and not {origin}.")
+    if len(helper_requests) > (helpers := config.secure_aggregation.helpers):
+        raise InputError(f"There are more requests than secure-aggregation.helpers={helpers}.")
+    earlier: list[Request] = []
+    for request in map(Request.read, helper_requests):
+        _check(request, "helper", earlier)
+        earlier.append(request)
+    boxes.check_unused(folder)
+
+    certificate = boxes.make_server(folder / "server", host, port, values)
+    (folder / "authority").mkdir(0o700)
+    authority = keys.Authority(FileVault.create(folder / "authority" / boxes.VAULT))
+    Members(members=[], origin=origin).write(folder / "server" / "public" / MEMBERS)
+    Invitation(
+        server=f"{host}:{port}",
+        certificate_authority=certificate,
+        authority=authority.public_key.hex(),
+        settings={key: value for key, value in values.items() if key.startswith(_FOR_NODES)},
+    ).write(folder / INVITATION)
+    deployment = Deployment(folder)
+    for _, request_file in itertools.zip_longest(range(helpers), helper_requests):
+        deployment.add("helper", request_file)
+    for _ in range(vehicles):
+        deployment.add("vehicle", position=position)
+    deployment.save()
+
+
+def _units_of(config: Config) -> str:
+    with contextlib.ExitStack() as resources:
+        cells, _ = place(open_traffic(config, resources), config.roadside)
+    return "; ".join(f"{x_m:.0f},{y_m:.0f}" for x_m, y_m in cells.centres_m)
+
+
+def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
+    if config.task.name == settings.RADIO_TASK:
+        raise InputError("The radio task plays a simulated road, so it cannot be deployed.")
+    if not config.privacy.enabled:
+        raise InputError("A real node always trains with DP: leave privacy.enabled on.")
+    cohort = max(min(vehicles, config.round.vehicles), config.secure_aggregation.min_cohort)
+    values: dict[str, Any] = {
+        "radio.overhead-s": OVERHEAD_S,
+        "round.vehicles": cohort,
+        "privacy.turns": fair_turns(config.rounds, cohort, max(vehicles, cohort)),
+    }
+    given = settings.given(config)
+    if config.task.name in settings.NAMED_TASKS:  # public data, shared out for a trial
+        values |= {"fleet.size": max(vehicles, cohort), "task.partition": "iid"}
+        shares = catalogue.load(settings.load(values | given)).vehicles
+        values["fleet.declared-examples"] = round(np.mean([len(share) for share in shares]))  # type: ignore[arg-type]
+    elif not config.fleet.declared_examples:
+        raise InputError(
+            "Say how much data a vehicle makes known: --set fleet.declared-examples=N."
+        )
+    if config.roadside.table or config.roadside.units > 1:
+        raise InputError("Real roadside units are placed with roadside.positions.")
+    values |= given
+    assembly.check(settings.load(values, {"fleet.size": cohort}))
+    if isinstance(code := values.get("task.name"), str) and code not in settings.NAMED_TASKS:
+        # This machine's paths mean nothing in a container.
+        values["task.name"] = f"/box/{Path(code).name}" if Path(code).is_absolute() else code
+    return values
+
+
+def _host_and_port(server: str) -> tuple[str, int]:
+    found = re.fullmatch(r"([a-z0-9][a-z0-9.-]*)(?::([0-9]{4,5}))?", server.strip().lower())
+    if not found or not 1024 <= (port := int(found[2] or DEFAULT_PORT)) < 2**16:
+        raise InputError(f"--server is {server!r}, but should be like fleet.example.org:9443.")
+    if port in (
+        compose.SUPERLINK_PORT,
+        compose.DESK_PORT,
+        compose.SCHEDULER_PORT,
+        compose.FEED_PORT,
+    ):
+        raise InputError(f"Port {port} is taken inside the server's box. Choose another.")
+    return found[1], port
+
+
+def _check(request: Request, role: Role, members: Sequence[Request]) -> None:
+    if request.role != role or bool(request.helper_key) != (role == "helper"):
+        raise InputError(f"That is not a {role}'s request.")
+    try:
+        certificates.as_registered(request.node_key)
+    except ValueError as error:
+        raise InputError(f"The request's node key cannot be used: {error}.") from None
+    own = {request.node_key, request.signing_key, request.helper_key} - {""}
+    for member in members:
+        if own & {member.node_key, member.signing_key, member.helper_key}:
+            raise InputError("That request has another box's key. Each box needs new ones.")

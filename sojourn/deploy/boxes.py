@@ -1,0 +1,92 @@
+"""The folder of each box. A node's private keys are made there, and never leave it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from sojourn import settings
+from sojourn.beacons import Role
+from sojourn.deploy import certificates, compose
+from sojourn.deploy.documents import REQUEST, SETTINGS, TRAINER, Invitation, Request
+from sojourn.errors import InputError
+from sojourn.privacy import keys
+from sojourn.privacy.vault import FileVault
+
+VAULT = "node.vault"
+_TRAINER_NOTE = """\
+# This box's own configuration. A run may ask for other training settings and for more privacy.
+# position: "parked", "gpsd://host.docker.internal:2947", or a feed's address.
+# declared-examples: the size of this vehicle's data, as it is made public.
+# The budget is fixed for life when the trainer first starts.
+
+"""
+
+
+def check_unused(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(f"{folder} is in use, and keys are never overwritten. Name a new folder.")
+
+
+def make_node(
+    folder: Path, invitation: Invitation, role: Role, share: int, position: str
+) -> Request:
+    check_unused(folder)
+    private_key, public_key = certificates.node_key()
+    own: dict[str, Any] = {"format": 1, "role": role, "server": invitation.server}
+    if role == "vehicle":
+        own |= {"position": position, "share": share}
+        own["settings"] = settings.nest(invitation.settings)
+    files = {
+        "supernode/node.key": private_key,
+        "supernode/ca.pem": invitation.certificate_authority.encode(),
+        "trainer/ca.pem": invitation.certificate_authority.encode(),
+        f"trainer/{TRAINER}": (_TRAINER_NOTE + tomli_w.dumps(own)).encode(),
+    }
+    _lay_out(folder, files, "vault", "data")
+    vault = FileVault.create(folder / "vault" / VAULT)
+    keys.pin(vault, bytes.fromhex(invitation.authority))
+    request = Request(
+        role=role,
+        node_key=public_key,
+        signing_key=keys.vehicle_key(vault).hex(),
+        helper_key=keys.helper_key(vault).hex() if role == "helper" else "",
+    )
+    request.write(folder / REQUEST)
+    compose.write(folder / "compose.yaml", compose.node(invitation.server))
+    _hand_over(folder)
+    return request
+
+
+def make_server(folder: Path, host: str, port: int, values: Mapping[str, Any]) -> str:
+    """Returns the certificate that nodes are to trust."""
+    authority, certificate, key = certificates.server_certificates([host, "127.0.0.1"])
+    files = {
+        "tls/server.pem": certificate,
+        "tls/server.key": key,
+        "public/ca.pem": authority,
+        "public/nginx.conf": compose.proxy_configuration(port).encode(),
+        f"public/{SETTINGS}": tomli_w.dumps(
+            {"format": settings.FORMAT} | settings.nest(values)
+        ).encode(),
+    }
+    _lay_out(folder, files, "state", "results")
+    compose.write(folder / "compose.yaml", compose.server(port))
+    _hand_over(folder)
+    return authority.decode()
+
+
+def _lay_out(folder: Path, files: Mapping[str, bytes], *private_folders: str) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch(0o600 if name.endswith(".key") else 0o644, exist_ok=False)
+        (folder / name).write_bytes(content)
+    for name in private_folders:
+        (folder / name).mkdir(0o700)
+
+
+def _hand_over(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        os.chown(path, *compose.owner())

@@ -1,0 +1,82 @@
+"""The files that describe a deployment. None of them holds a secret."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from sojourn.beacons import Role, Wire
+from sojourn.errors import InputError
+from sojourn.files import write_atomically
+
+MEMBERS, ROSTER, SETTINGS = "members.json", "roster.json", "settings.toml"
+INVITATION, REQUEST, TRAINER, STATUS = (
+    "invitation.json",
+    "request.json",
+    "trainer.toml",
+    "status.json",
+)
+
+
+class Document(Wire):
+    model_config = ConfigDict(extra="forbid")
+
+    format: Literal[1] = 1
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+            return cls.model_validate((tomllib if path.suffix == ".toml" else json).loads(text))
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(
+                f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}."
+            ) from None
+        except ValueError as error:
+            raise InputError(f"Cannot read {path}: {error}.") from None
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=2).encode() + b"\n")
+
+
+class Invitation(Document):
+    """All that a box's owner needs in order to join."""
+
+    server: str  # host:port
+    certificate_authority: str  # PEM, for TLS
+    authority: str  # hex, for rosters
+    settings: dict[str, Any]
+
+
+class Request(Document):
+    role: Role
+    node_key: str  # OpenSSH; the SuperNode's
+    signing_key: str = Field(pattern="^[0-9a-f]{64}$")
+    helper_key: str = Field("", pattern="^([0-9a-f]{64})?$")
+
+
+class Member(Request):
+    name: str
+    number: int  # a vehicle's, as in the run's tables; helpers count on from a million
+    certificate: str = ""
+    revoked: bool = False
+
+
+class Members(Document):
+    members: list[Member]
+    origin: tuple[float, float] | None = None  # the longitude and latitude of (0, 0)
+
+
+class TrainerSettings(Document):
+    """A box's own configuration, which no run can change."""
+
+    role: Role
+    server: str
+    position: str = "parked"
+    share: int = Field(0, ge=0)  # which of the task's vehicles this one is
+    settings: dict[str, Any] = Field(default_factory=dict)

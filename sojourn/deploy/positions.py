@@ -1,0 +1,69 @@
+"""Where a real vehicle is."""
+
+import contextlib
+import json
+import math
+import socket
+import threading
+import time
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+import httpx
+
+from sojourn.beacons import Fix
+from sojourn.errors import InputError
+
+GPSD_PORT = 2947
+STALE_S = 3.0
+
+Locate = Callable[[], Fix | None]
+
+
+def locator(source: str, client: httpx.Client) -> Locate:
+    address = urlsplit(source)
+    if source == "parked":
+        return lambda: Fix(position=(0, 0))
+    if address.scheme == "gpsd" and address.hostname:
+        return Gpsd(address.hostname, address.port or GPSD_PORT).latest
+    if address.scheme in ("http", "https"):
+        return lambda: _from_feed(client, source)
+    raise InputError(f"position is {source!r}, and not parked, gpsd://HOST:PORT or a feed's URL.")
+
+
+def _from_feed(client: httpx.Client, url: str) -> Fix | None:
+    with contextlib.suppress(httpx.HTTPError, ValueError):
+        return Fix.model_validate_json(client.get(url).raise_for_status().content)
+    return None
+
+
+class Gpsd:
+    """Follows the daemon's stream of reports, and connects again whenever that breaks."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self._heard: tuple[float, Fix | None] = (-math.inf, None)
+        threading.Thread(target=self._follow, args=[(host, port)], daemon=True).start()
+
+    def latest(self) -> Fix | None:
+        heard_s, fix = self._heard
+        return fix if time.monotonic() - heard_s < STALE_S else None
+
+    def _follow(self, address: tuple[str, int]) -> None:
+        while True:
+            with (
+                contextlib.suppress(OSError, ValueError),
+                socket.create_connection(address, 10) as link,
+            ):
+                link.sendall(b'?WATCH={"enable":true,"json":true};\n')
+                for report in map(json.loads, link.makefile("rb")):
+                    if report.get("class") == "TPV":
+                        self._heard = time.monotonic(), _fix_of(report)
+            time.sleep(1)
+
+
+def _fix_of(report: dict[str, float]) -> Fix | None:
+    if report.get("mode", 0) < 2 or not {"lon", "lat"} <= report.keys():
+        return None
+    bearing, speed_mps = math.radians(report.get("track", 0)), report.get("speed", 0)
+    velocity_mps = speed_mps * math.sin(bearing), speed_mps * math.cos(bearing)
+    return Fix(position=(report["lon"], report["lat"]), velocity_mps=velocity_mps, in_degrees=True)

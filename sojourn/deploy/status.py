@@ -1,0 +1,44 @@
+"""How a deployment is doing, from the files on its server's box."""
+
+import csv
+import time
+from pathlib import Path
+
+from sojourn.beacons import SILENCE_S, Node, Overview
+from sojourn.deploy.documents import STATUS
+from sojourn.errors import InputError
+
+HEADER = ["Node", "State", "Position, m", "Step, ms", "Steps left", "ε spent"]
+
+
+def describe(folder: Path) -> tuple[str, list[list[str]]]:
+    """A line about the run, and a table of the nodes. `folder` is the server's, or holds it."""
+    path = next(
+        filter(Path.is_file, (folder / up / STATUS for up in ("server/results", "results"))), None
+    )
+    if path is None:
+        raise InputError(f"{folder} is not the folder of a server that has been started.")
+    overview = Overview.model_validate_json(path.read_bytes())
+    line = f"Run: {overview.run_state}"
+    if (age_s := time.time() - overview.time_s) > 6 * SILENCE_S:
+        line = f"The desk has been silent for {age_s:.0f} s. At that time: {line}"
+    if (rounds := path.parent / overview.run_folder / "rounds.csv").is_file():
+        for last in list(csv.DictReader(rounds.read_text().splitlines()))[-1:]:
+            line += f", round {last['round']}, delivered {last['delivered']} of {last['scheduled']}"
+            line += f", accuracy {float(last['accuracy']):.1%}" if last["accuracy"] else ""
+    return line, [HEADER, *(_row(overview, node) for node in overview.nodes)]
+
+
+def _row(overview: Overview, node: Node) -> list[str]:
+    state = "online" if node.online else "no SuperNode"
+    state = "revoked" if node.revoked else state if overview.hears(node) else "silent"
+    if (status := node.status) is None:
+        return [node.name, state, "", "", "", ""]
+    return [
+        node.name,
+        state,
+        "{:.0f}, {:.0f}".format(*status.fix.position) if status.fix else "unknown",
+        f"{1e3 * status.step_s:.1f}",
+        f"{status.steps_left} of {status.lifetime_steps}",
+        f"{status.epsilon_spent:.2f} of {status.epsilon:g}",
+    ]

@@ -1,0 +1,151 @@
+"""The resident service of a node's box. It alone holds the data, the ledger and the keys.
+
+Whatever comes through its socket is the server's, and is trusted no further.
+"""
+
+import contextlib
+import logging
+import math
+import socketserver
+import ssl
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import httpx
+from flwr.app import Context, Message, RecordDict
+
+from sojourn import beacons, masked_round, records
+from sojourn.client import relay
+from sojourn.client.app import app
+from sojourn.client.masking import secure_aggregation_mod
+from sojourn.client.node import UNMASKED_SETTING, VAULT_SETTING
+from sojourn.deploy.documents import ROSTER, TRAINER, TrainerSettings
+from sojourn.deploy.positions import locator
+from sojourn.errors import RefusedError
+from sojourn.fleet import config_of
+from sojourn.flower_internals import ensure_task_identity
+from sojourn.privacy import keys
+from sojourn.privacy.vault import FileVault
+
+if TYPE_CHECKING:
+    from sojourn.deploy.vehicle import Vehicle
+
+BEACON_S = 1.0
+LONGEST_WAIT_S = 600.0  # for an upload slot
+
+log = logging.getLogger("flwr.sojourn")
+
+
+class Trainer:
+    def __init__(self, folder: Path, vault: Path) -> None:
+        ensure_task_identity()
+        self._folder, self._own = folder, TrainerSettings.read(folder / TRAINER)
+        self._vault, self._vehicle = FileVault(vault), None
+        self._sign, self._public_key = keys.signer(self._vault), keys.vehicle_key(self._vault)
+        trust = ssl.create_default_context(cafile=folder / "ca.pem")
+        self._client = httpx.Client(verify=trust, timeout=3, trust_env=False)
+        self._locate = locator(self._own.position, self._client)
+        self._clock_offset_s, self._receipt = 0.0, ("", "")
+        if self._own.role == "vehicle":
+            from sojourn.deploy.vehicle import Vehicle  # loads torch, which a helper does without
+
+            self._vehicle = Vehicle(self._own, self._vault, folder)
+
+    def answer(
+        self, label: dict[str, Any], content: RecordDict
+    ) -> tuple[dict[str, Any], RecordDict]:
+        try:
+            if (self._folder / ROSTER).exists():  # a revocation that does not rely on the server
+                self._learn(keys.Roster.from_json((self._folder / ROSTER).read_text()))
+            reply = self._reply(Message(content, 0, label["type"]), label["settings"])
+        except RefusedError as error:
+            return {"error": str(error)}, RecordDict()
+        except Exception as error:
+            log.error("A message failed with %s.", type(error).__name__)
+            return {"error": "its trainer could not read the message"}, RecordDict()
+        if reply.has_error():
+            return {"error": reply.error.reason}, RecordDict()
+        return {}, reply.content
+
+    def send_beacon(self) -> None:
+        status = self._vehicle.status(self._locate()) if self._vehicle else None
+        body = beacons.Beacon(time_s=self._now_s(), status=status).model_dump_json().encode()
+        signed = {
+            "key": self._public_key.hex(),
+            "signature": self._sign(beacons.SIGNED_AS + body).hex(),
+        }
+        response = self._client.post(
+            f"https://{self._own.server}/v1/beacon", content=body, headers=signed
+        )
+        receipt = beacons.Receipt.model_validate_json(response.raise_for_status().content)
+        self._clock_offset_s = receipt.time_s - time.time()
+        if (news := (receipt.roster, receipt.certificate)) != self._receipt:
+            keys.take_certificate(self._vault, bytes.fromhex(receipt.certificate))
+            self._learn(keys.Roster.from_json(receipt.roster))
+            self._receipt = news
+
+    def _learn(self, roster: keys.Roster) -> None:
+        with contextlib.suppress(RefusedError):  # an older one changes nothing
+            keys.accept(self._vault, roster)
+
+    def _reply(self, message: Message, asked: dict[str, Any]) -> Message:
+        node_config: dict[str, Any] = {
+            VAULT_SETTING: str(self._vault.path),
+            "partition-id": self._own.share,
+        }
+        context = Context(0, 0, node_config, RecordDict(), {})
+        if self._vehicle is None or masked_round.fields_of(message):
+            return secure_aggregation_mod(message, context, _refuse)
+        return self._turn(self._vehicle, message, context, asked)
+
+    def _turn(
+        self, vehicle: "Vehicle", message: Message, context: Context, asked: dict[str, Any]
+    ) -> Message:
+        times, began_s = config_of(message), time.monotonic()
+        left_s = times.get(records.STOP_AT, math.inf) - self._now_s()
+        context.run_config = vehicle.prepare(message, asked, left_s)
+        context.node_config[UNMASKED_SETTING] = not vehicle.must_mask
+        reply = app(message, context)
+        vehicle.note_spending(time.monotonic() - began_s)
+        time.sleep(min(max(times.get(records.UPLOAD_AT, 0) - self._now_s(), 0), LONGEST_WAIT_S))
+        return reply
+
+    def _now_s(self) -> float:
+        return time.time() + self._clock_offset_s
+
+
+def _refuse(message: Message, context: Context) -> Message:
+    raise RefusedError("a helper does not train")
+
+
+def serve(folder: Path, vault: Path, socket: Path) -> None:
+    trainer = Trainer(folder, vault)
+
+    class Handler(socketserver.StreamRequestHandler):
+        timeout = 60
+
+        def handle(self) -> None:
+            with contextlib.suppress(
+                Exception
+            ):  # a health check says nothing, and a bundle anything
+                relay.write(self.wfile, *trainer.answer(*relay.read(self.rfile)))
+
+    socket.unlink(missing_ok=True)
+    with socketserver.UnixStreamServer(str(socket), Handler) as server:
+        threading.Thread(target=_send_beacons, args=[trainer], daemon=True).start()
+        server.serve_forever()
+
+
+def _send_beacons(trainer: Trainer) -> None:
+    trouble = "not yet heard"
+    while True:
+        before, trouble = trouble, ""
+        try:
+            trainer.send_beacon()
+        except (httpx.HTTPError, ValueError, RefusedError) as error:
+            trouble = str(error).partition("\n")[0] or type(error).__name__
+        if trouble != before:
+            log.warning("Beacon: %s", trouble or "the server hears this node.")
+        time.sleep(BEACON_S)

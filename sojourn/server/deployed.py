@@ -1,0 +1,73 @@
+"""The round loop on real nodes. Their ledgers are their own, and never go back."""
+
+import contextlib
+from pathlib import Path
+
+import numpy as np
+from flwr.serverapp import Grid
+
+from sojourn import settings
+from sojourn.config import Config
+from sojourn.errors import InputError
+from sojourn.files import holding
+from sojourn.fleet import UNLIMITED_STEPS, Outcome
+from sojourn.privacy.keys import Roster
+from sojourn.radio.cells import Ints
+from sojourn.server.folder import ALIVE
+from sojourn.server.live_fleet import BEACON_S, LiveFleet, Members
+from sojourn.server.run import OnRound, Run
+from sojourn.server.summary import Summary
+
+MESSAGE_SLACK_S = 15.0  # past the deadline, after which a node that never answered is free again
+
+
+def run_deployed(config: Config, grid: Grid, desk_url: str, on_round: OnRound) -> Summary:
+    if not config.out:
+        raise InputError("A run on real nodes needs a folder that is kept: set out=/results/NAME.")
+    with holding(Path(config.out).parent / ALIVE):
+        if finished := Summary.of_finished(Path(config.out)):
+            return finished
+        members = Members(grid, desk_url, config.round.deadline + MESSAGE_SLACK_S)
+        every_round = settings.load(config, {"checkpoint-every-s": 0})
+        return DeployedRun(every_round, members).execute(grid, on_round)
+
+
+class DeployedRun(Run):
+    # Not the masks' state: a round that was cut short starts afresh, under today's roster.
+    SAVED = (*Run.PROGRESS, "_grid", "_inner", "_journal", "_folder")
+    SEEDED_NOISE = False
+    WEIGHT_HEADROOM = 10
+
+    _grid: LiveFleet
+
+    def __init__(self, config: Config, members: Members) -> None:
+        self._members = members
+        super().__init__(config, resume=True)
+
+    def _enrol(self) -> tuple[Config, Roster | None]:
+        config, roster = self.config, Roster.from_json(self._members.overview.roster)
+        size = max(len(self._members.vehicles()), config.round.vehicles)
+        world = settings.load(config, {"fleet.size": size})
+        return world, roster if config.secure_aggregation.enabled else None
+
+    def _open(self, workers: Grid, stack: contextlib.ExitStack) -> LiveFleet:
+        return LiveFleet(self._members, self._world)
+
+    def _catch_up(self) -> None:
+        dispatcher = self._inner.dispatcher
+        dispatcher.recall()
+        dispatcher.release(list(dispatcher.held), Outcome.BELOW_COHORT)
+
+    def _checkpoint(self) -> None:
+        self._grid.pause_clock()
+        super()._checkpoint()
+
+    def _steps_left(self) -> Ints:
+        """A vehicle that has not been heard, or has yet to join, may have any number."""
+        known, numbers = self._grid.known, self._members.vehicles()
+        awaited = [None] * (self._inner.least_cohort - len(numbers))
+        return np.array([known[n][0] if n in known else UNLIMITED_STEPS for n in numbers + awaited])
+
+    def _epsilon(self) -> float | None:
+        self._grid.sleep(2 * BEACON_S)  # for what the last round cost
+        return max((spent for _, spent in self._grid.known.values()), default=None)

@@ -1,0 +1,68 @@
+"""The demo, made by the real command and started from its compose file."""
+
+import contextlib
+import csv
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from sojourn import settings
+from sojourn.beacons import Overview
+from sojourn.privacy.ledger import Ledger
+from sojourn.privacy.vault import FileVault
+from tests.deploy.engine import Engine
+from tests.processes import environment
+
+DEMO = Path(__file__).parents[2] / "docker/demo.toml"
+
+
+def deploy(*arguments):
+    command = ["sojourn", "deploy", *map(str, arguments)]
+    return subprocess.check_output(command, env=environment(), text=True)
+
+
+@dataclass
+class Fleet:
+    folder: Path
+    engine: Engine
+
+    def table(self, name, run):
+        path = self.folder / "server/results" / run / f"{name}.csv"
+        return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
+    def overview(self):
+        path = self.folder / "server/results/status.json"
+        return Overview.model_validate_json(path.read_bytes())
+
+    def spent(self, vehicle):
+        return (
+            Ledger(FileVault(self.folder / f"vehicle-{vehicle}/vault/node.vault")).account().spent
+        )
+
+    def start_run(self, name, **changes):
+        path = self.folder / "server/public/settings.toml"
+        path.write_text(
+            settings.to_toml(settings.load(path, {"out": f"/results/{name}", **changes}))
+        )
+
+    def wait_for(self, condition, patience_s=240):
+        give_up_s = time.monotonic() + patience_s
+        while not (found := condition()):
+            if time.monotonic() > give_up_s:
+                logs = (self.engine.log(name)[-2000:] for name in ("desk", "superexec"))
+                raise TimeoutError("\n".join([deploy("status", self.folder), *logs]))
+            time.sleep(0.05)
+        return found
+
+    def wait_for_end(self, run):
+        self.wait_for((self.folder / "server/results" / run / "summary.json").exists, 380)
+
+
+@contextlib.contextmanager
+def running(scratch, vehicles, changes):
+    pairs = (f"--set={key}={value}" for key, value in changes.items())
+    deploy("init", scratch / "fleet", DEMO, "--vehicles", vehicles, *pairs)
+    with Engine(scratch / "fleet/compose.yaml", scratch) as engine:
+        engine.start()
+        yield Fleet(scratch / "fleet", engine)
