@@ -3,10 +3,16 @@
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test lint generate
+.PHONY: run demo test lint generate
 
 run: .venv/ready-to-run
 	$(BIN)/sojourn run $(ARGS)
+
+demo: .venv/ready-to-run
+	docker build -f docker/Dockerfile --target server -t sojourn .
+	docker build -f docker/Dockerfile --target vehicle -t sojourn-vehicle .
+	test -d docker/demo || $(BIN)/sojourn deploy init docker/demo docker/demo.toml --vehicles 6
+	docker compose -f docker/compose.yaml up -d
 
 test: .venv/ready-to-test
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)

@@ -107,7 +107,7 @@ def test_each_secret_lies_in_one_box_and_only_its_owner_reads_it(made):
 
 def test_a_box_with_its_own_keys_joins_by_its_public_ones(fleet, tmp_path):
     deploy("join", fleet / "invitation.json", box := tmp_path / "mine", "--position=parked")
-    with pytest.raises(httpx.HTTPStatusError):
+    with pytest.raises(Exception, match="403 Forbidden"):
         trainer_of(box, fleet / "server/public")
     assert "vehicle-3" in deploy("add", fleet, "--request", box / "request.json")
     assert "another box's key" in deploy("add", fleet, "--request", box / "request.json", status=2)
