@@ -12,11 +12,11 @@ import numpy as np
 
 from sojourn import simulate
 from sojourn.scheduler import Offer
-from sojourn.server.run import Run
 
 EXPONENTS, SEEDS = (0.0, 0.15, 0.3, 0.5), (101, 102)
 OPEN = {"privacy.enabled": False, "secure-aggregation.enabled": False}
 SHARED = {"task.name": "fashion-mnist", "traffic.source": "highway", "scheduler.name": "greedy"}
+SHARED |= {"strategy.recipe": "paper", "evaluate-on": "validation"}
 SETTINGS = {"open": OPEN, "private": {}}
 
 
@@ -27,7 +27,6 @@ def accuracy(settings: dict, exponent: float) -> float:
         mock.patch.object(
             Offer, "fill", lambda o, plan: fill(o, replace(plan, alpha_exponent=exponent))
         ),
-        mock.patch.object(Run, "_test", lambda run: run._evaluate(on_validation=True)),
     ):
         simulate(
             SHARED | settings | {"rounds": 20, "report": False, "out": out},

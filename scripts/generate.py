@@ -2,18 +2,36 @@
 
 from pathlib import Path
 
-from sojourn import scaffold, settings
+from sojourn import recipes, scaffold, settings
+from sojourn.config import Config
 
 ROOT = Path(__file__).parent.parent
 TABLE_HEAD = "| Key | Default | Meaning |\n|---|---|---|\n"
+DEPENDENT_HEAD = """
+## Defaults that depend on others
+
+The starred defaults above are the `paper` recipe's. Where a column here applies and has a value,
+that is the default.
+
+| Key | `tuned` recipe | `tuned`, under DP | `task.name=radio` |
+|---|---|---|---|
+"""
 
 
 def generated() -> dict[str, str]:
     files = {f"app/{name}": text for name, text in scaffold.flower_app("sojourn-app", {}).items()}
     rows = []
-    for key, value in (settings.dump(settings.load()) | {"fleet.size": settings.AUTO}).items():
+    for key, value in (settings.dump(Config()) | {"fleet.size": settings.AUTO}).items():
         shown = f"`{str(value).lower()}`" if value != "" else ""
-        rows.append(f"| `{key}` | {shown} | {settings.FIELDS[key].description} |\n")
+        starred = "*" if key in recipes.KEYS else ""
+        rows.append(f"| `{key}` | {shown}{starred} | {settings.FIELDS[key].description} |\n")
+    rows.append(DEPENDENT_HEAD)
+    for key in recipes.KEYS:
+        cells = (
+            f"`{each[key] or ('auto' if each[key] is None else 0)}`" if key in each else ""
+            for each in recipes.ALL
+        )
+        rows.append(f"| `{key}` | {' | '.join(cells)} |\n")
     page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
     return files | {"docs/configuration.md": page.split(TABLE_HEAD)[0] + TABLE_HEAD + "".join(rows)}
 

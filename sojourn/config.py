@@ -184,7 +184,11 @@ class EdgeSettings(Section):
 
 class RoundSettings(Section):
     vehicles: int = setting(20, "Updates that close a round, once the cohort is full", ge=1)
-    deadline: float = setting(30.0, "Seconds after which a round closes with what it has", gt=0)
+    deadline: float | None = setting(
+        30.0,
+        "Seconds after which a round closes with what it has. Auto fits it to task and radio",
+        gt=0,
+    )
     growth: Annotated[Literal["sigmoid", "linear", "constant"], AnyCase] = setting(
         "sigmoid", "How the cohort grows to `round.vehicles`"
     )
@@ -204,6 +208,9 @@ class TrainSettings(Section):
     batch_size: int = setting(64, "Largest batch; an epoch is cut into even ones", ge=1)
     learning_rate: float = setting(0.05, "Of local SGD; for `radio`, of Adam", gt=0)
     momentum: float = setting(0.5, "Of local SGD", ge=0, lt=1)
+    logit_adjustment: float = setting(
+        0.0, "How far a vehicle discounts its own mix of labels; 1 is in full", ge=0, le=2
+    )
 
 
 class StrategySettings(Section):
@@ -212,12 +219,16 @@ class StrategySettings(Section):
         "`avfl`, `fedavg`, `dhm`, `ruan`, `fednova`, `fedbuff`, `fedasync`, `fadas`, `port`, "
         "or `module:Class`",
     )
+    recipe: Annotated[Literal["tuned", "paper"] | None, AnyCase] = setting(
+        None,
+        "Which [defaults](#defaults-that-depend-on-others) go with it. Auto is `tuned` for `avfl`",
+    )
     options: str = setting("", "Further arguments of its constructor, as `eta=0.01, tau=1e-3`")
     amplification: Annotated[Literal["scheduled", "none", "sqrt", "full"], AnyCase] = setting(
         "scheduled", "AVFL's α for a vehicle that did 1/β of its steps: the scheduler's, 1, √β or β"
     )
     max_alpha: float = setting(8.0, "Ceiling of α", ge=1)
-    server_momentum: float = setting(0.0, "AVFL's momentum on the server", ge=0, lt=1)
+    server_momentum: float = setting(0.0, "Momentum on the server", ge=0, lt=1)
 
 
 class SchedulerSettings(Section):
@@ -267,6 +278,9 @@ class Config(Section):
     )
     out: str = setting("", "The run folder; `runs/<time>` if empty")
     evaluate_every: int = setting(1, "Rounds between tests; 0 is only at the end", ge=0)
+    evaluate_on: Annotated[Literal["test", "validation"], AnyCase] = setting(
+        "test", "Which data is reported on. Tune on `validation`"
+    )
 
     checkpoint_every_s: float = setting(
         10.0, "Real seconds between checkpoints, at the least", ge=0

@@ -11,37 +11,23 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from sojourn import recipes
 from sojourn.config import Config, Section
 from sojourn.errors import InputError
 from sojourn.plugins import anchor, is_reference
+from sojourn.recipes import RADIO_TASK
 
 Scalar = bool | int | float | str
 Settings = Config | Mapping[str, Any] | str | PathLike[str] | None
 
-FORMAT = 1
-_APP_TABLE = "tool.flwr.app.config."
+FORMAT = 2
+_APP_TABLE, _COMPARE = "tool.flwr.app.config.", "compare."
 AUTO = "auto"  # TOML and Flower's run config have no null
 NAMED_TRAFFIC = ("grid", "highway", "parked")
-RADIO_TASK = "radio"
 NAMED_TASKS = ("fashion-mnist-sample", "fashion-mnist", "emnist", "cifar10", RADIO_TASK)
 TRACI_SCHEME = "traci://"
 # These change nothing that a run computes: it may resume with others, and compares as the same.
 INCIDENTAL_KEYS = ("out", "workers", "checkpoint-every-s", "report", "tensorboard")
-RADIO_DEFAULTS: dict[str, Scalar] = {
-    "rounds": 30,
-    "traffic.source": "highway",
-    "roadside.units": 5,
-    "roadside.radius-m": 200.0,
-    "radio.bandwidth-mhz": 10.0,
-    "round.vehicles": 256,  # every unit
-    "round.growth": "constant",
-    "train.learning-rate": 0.004,
-    "strategy.name": "dhm",
-    "scheduler.name": "random",
-    "privacy.clip": 0.005,
-    "secure-aggregation.min-cohort": 3,
-}
-DEPENDENT_DEFAULTS = ("fleet.size", *RADIO_DEFAULTS)  # so a Flower app must leave them open
 
 
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -73,20 +59,31 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
     chosen = {key: value for key, value in values.items() if value not in (AUTO, None)}
     chosen = anchor_paths(chosen, Path.cwd())
     try:
-        return Config.model_validate(nest(_defaults_for(chosen) | chosen))
+        implied = recipes.implied(Config.model_validate(nest(chosen)))
+        config = Config.model_validate(nest(implied | chosen))
     except ValidationError as error:
         raise InputError(_explain(error)) from None
-
-
-def _defaults_for(given: Mapping[str, Any]) -> dict[str, Scalar]:
-    if given.get("task.name") != RADIO_TASK:
-        return {}
-    placed = given.get("roadside.positions") or given.get("roadside.table")
-    return RADIO_DEFAULTS | ({"roadside.units": 1} if placed else {})
+    for key in implied.keys() - chosen:  # they stay defaults, and follow a later change
+        section, _, name = key.replace("-", "_").rpartition(".")
+        (getattr(config, section) if section else config).model_fields_set.discard(name)
+    return config
 
 
 def read_file(path: Path) -> dict[str, Any]:
     """A TOML file of settings, or a Flower app: its folder or its pyproject.toml."""
+    return {key: value for key, value in _read(path).items() if not key.startswith(_COMPARE)}
+
+
+def read_comparison(path: Path) -> dict[str, list[Any]]:
+    """What a file's table `compare` varies. A value may be a table, of several settings."""
+    listed = {k.removeprefix(_COMPARE): v for k, v in _read(path).items() if k.startswith(_COMPARE)}
+    for key, values in listed.items():
+        if not (isinstance(values, list) and values):
+            raise InputError(f"{path}: compare.{key} should be a list of values.")
+    return listed
+
+
+def _read(path: Path) -> dict[str, Any]:
     path = path / "pyproject.toml" if path.is_dir() else path
     try:
         values = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
@@ -98,8 +95,12 @@ def read_file(path: Path) -> dict[str, Any]:
         values = {
             k.removeprefix(_APP_TABLE): v for k, v in values.items() if k.startswith(_APP_TABLE)
         }
-    if (found := values.pop("format", FORMAT)) != FORMAT:
-        raise InputError(f"{path} has format {found}; this version of Sojourn reads {FORMAT}.")
+    if (found := values.pop("format", FORMAT)) not in (1, FORMAT):
+        raise InputError(
+            f"{path} has format {found}; this version of Sojourn reads up to {FORMAT}."
+        )
+    if found == 1:  # it was stored when the paper's were the only defaults
+        values.setdefault("strategy.recipe", "paper")
     return anchor_paths(values, path.absolute().parent)
 
 
@@ -129,7 +130,8 @@ def given(config: Config) -> dict[str, Any]:
 
 
 def defaults() -> dict[str, Scalar]:
-    return dump(Config()) | dict.fromkeys(DEPENDENT_DEFAULTS, AUTO)
+    """For a Flower app, which must leave open those that depend on other settings."""
+    return dump(Config()) | dict.fromkeys(("fleet.size", *recipes.KEYS), AUTO)
 
 
 def to_toml(config: Config) -> str:

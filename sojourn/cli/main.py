@@ -64,24 +64,29 @@ def run(
 
 @app.command()
 def compare(
-    vary: Annotated[list[str], typer.Option(metavar="KEY=A,B,C", help="Values to try.")],
     out: Annotated[Path, typer.Option(help="Folder for the runs, results.csv and the report.")],
     file: ConfigFile = None,
     pairs: Pairs = None,
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B,C", help="Values to try.")
+    ] = None,
     seeds: Annotated[int, typer.Option(min=1)] = 3,
     target: Target = None,
 ) -> None:
-    """Run every combination of the varied values over seeds. Finished runs are skipped."""
+    """Run every combination of the varied values over seeds. Finished runs are skipped.
+
+    The file may list them too, in a table `compare`.
+    """
     with plain_errors():
-        base = configuration(file, pairs)
         quieten_flower()
         from sojourn import settings
         from sojourn.report import comparison_page
         from sojourn.server import comparison
 
-        given = settings.parse_pairs(vary)
+        base, listed = configuration(file, pairs), settings.read_comparison(file) if file else {}
+        given = settings.parse_pairs(vary or [])
         varied = {key: [value.strip() for value in text.split(",")] for key, text in given.items()}
-        cases = comparison.plan(base, varied, seeds, out)
+        cases = comparison.plan(base, listed | varied, seeds, out)
         with progress("Run", len(cases)) as advance:
             failures = comparison.run_all(cases, base.workers, advance)
         comparison.write_results(cases, out)

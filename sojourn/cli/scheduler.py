@@ -17,6 +17,7 @@ from sojourn.cli.terminal import (
 )
 
 if TYPE_CHECKING:
+    from sojourn.config import Config
     from sojourn.lab.evaluation import Figures
 
 app = typer.Typer(help="Train, compare and serve schedulers.", no_args_is_help=True)
@@ -52,7 +53,7 @@ def train(
 ) -> None:
     """Train a policy on `traffic.source`, or else on a mix of generated roads."""
     with plain_errors():
-        config = configuration(file, pairs)
+        config = _on_long_rounds(configuration(file, pairs))
         quieten_flower()
         from sojourn.lab import training
 
@@ -79,7 +80,7 @@ def evaluate(
 ) -> None:
     """Compare schedulers on identical traffic. Nothing is learned, so this is quick."""
     with plain_errors():
-        config = configuration(file, pairs)
+        config = _on_long_rounds(configuration(file, pairs))
         quieten_flower()
         from sojourn.lab import evaluation
 
@@ -118,6 +119,13 @@ def serve(
 
         token = os.environ.get(remote.TOKEN_VARIABLE, "")
         service.serve(lambda: catalogue.build_scheduler(config), host, port, token)
+
+
+def _on_long_rounds(config: "Config") -> "Config":
+    """Schedulers are trained and compared where vehicles leave in mid-round, unless told."""
+    from sojourn import settings
+
+    return settings.load(config, {"strategy.recipe": config.strategy.recipe or "paper"})
 
 
 def _cells(figures: "Figures") -> list[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from sojourn.privacy.noise import SeededNoise, noise_for
 from sojourn.radio.cells import Floats, Ints
 from sojourn.seeds import stream
 from sojourn.tasks import catalogue, cost
-from sojourn.tasks.labels import evenness
+from sojourn.tasks.labels import evenness, log_prior
 from sojourn.tasks.prepared import PreparedTask
 from sojourn.tasks.tuning import tune
 from sojourn.weighting import HeterogeneityMeasure
@@ -117,27 +118,42 @@ class Supervised(Workload):
             budget = account.budget
             if not asked.enabled or asked.epsilon > budget.epsilon or asked.delta > budget.delta:
                 raise RefusedError("the run asks for less privacy than the node's ledger allows")
-            cap = budget.steps_within(asked.epsilon, asked.delta)
-            seeded, most_s = random if simulated else None, Assignment.of(message).train_s
-            steps = turn.train_privately(steps, ledger, cap, seeded, most_s)
-            metrics[records.EXAMPLES] = account.examples
-        else:
-            metrics[records.LOSS] = turn.train(steps, int(self.epoch_steps[vehicle]), random)
-            metrics[records.EXAMPLES] = len(self.data[vehicle])
+        with self._logits_adjusted(vehicle, ledger):
+            if ledger:
+                cap = budget.steps_within(asked.epsilon, asked.delta)
+                seeded, most_s = random if simulated else None, Assignment.of(message).train_s
+                steps = turn.train_privately(steps, ledger, cap, seeded, most_s)
+                metrics[records.EXAMPLES] = account.examples
+            else:
+                metrics[records.LOSS] = turn.train(steps, int(self.epoch_steps[vehicle]), random)
+                metrics[records.EXAMPLES] = len(self.data[vehicle])
         metrics[records.STEPS] = steps
         if HeterogeneityMeasure.from_config(config_of(message)):
             metrics |= self._dhm_terms(vehicle, ledger)
         return metrics
 
+    def _logits_adjusted(self, vehicle: int, ledger: Ledger | None) -> AbstractContextManager[Any]:
+        """Menon et al., 2021: with its own prior added in, a vehicle learns only the rest."""
+        strength, task = self.config.train.logit_adjustment, self.task
+        if not (strength and task.classes and task.loss is torch.nn.functional.cross_entropy):
+            return nullcontext()
+        skew = log_prior(self._own_counts(vehicle, ledger)) - log_prior(task.public_counts)
+        offsets = torch.tensor(strength * skew, dtype=torch.float32, device=self.device)
+        return self.model.register_forward_hook(lambda _, __, logits: logits + offsets)
+
+    def _own_counts(self, vehicle: int, ledger: Ledger | None) -> Floats:
+        """Under DP, the histogram that was noised and paid for once."""
+        counts: Any = self.task.label_counts
+        if ledger is None:
+            return np.asarray(counts[vehicle], float)
+        seeded = None if ledger.vault.durable else self.histogram_stream(vehicle)
+        return np.array(ledger.histogram(lambda: counts[vehicle], noise_for(ledger.vault, seeded)))
+
     def _dhm_terms(self, vehicle: int, ledger: Ledger | None) -> dict[str, Any]:
         """From a noised histogram and public data, so that the score costs no more privacy."""
         task, terms = self.task, dict[str, Any]()
-        if (counts := task.label_counts) is not None and ledger:
-            seeded = None if ledger.vault.durable else self.histogram_stream(vehicle)
-            noise = noise_for(ledger.vault, seeded)
-            terms[records.LABEL_COUNTS] = ledger.histogram(lambda: counts[vehicle], noise)
-        elif counts is not None:
-            terms[records.LABEL_COUNTS] = counts[vehicle].tolist()
+        if task.classes:
+            terms[records.LABEL_COUNTS] = self._own_counts(vehicle, ledger).tolist()
         if task.validation and "accuracy" in task.metrics:
             scores = task.evaluate(task.validation, self.device, most=PERFORMANCE_EXAMPLES)
             terms[records.PERFORMANCE] = scores["accuracy"]

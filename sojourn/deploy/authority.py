@@ -28,6 +28,7 @@ from sojourn.files import write_atomically
 from sojourn.privacy import keys
 from sojourn.privacy.budget import fair_turns
 from sojourn.privacy.vault import FileVault
+from sojourn.recipes import RADIO_TASK
 from sojourn.server import assembly
 from sojourn.simulation.placement import parse_positions, place
 from sojourn.simulation.traffic.sources import open_traffic
@@ -166,7 +167,7 @@ def _units_of(config: Config) -> str:
 
 
 def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
-    if config.task.name == settings.RADIO_TASK:
+    if config.task.name == RADIO_TASK:
         raise InputError("The radio task plays a simulated road, so it cannot be deployed.")
     if not config.privacy.enabled:
         raise InputError("A real node always trains with DP: leave privacy.enabled on.")
@@ -188,6 +189,9 @@ def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
     if config.roadside.table or config.roadside.units > 1:
         raise InputError("Real roadside units are placed with roadside.positions.")
     values |= given
+    # Spelled out, so that every box has the same, whatever its version's defaults.
+    full = settings.dump(settings.load(values))
+    values |= {key: full[key] for key in ("rounds", "train.epochs", "train.batch-size")}
     assembly.check(settings.load(values, {"fleet.size": cohort}))
     if isinstance(code := values.get("task.name"), str) and code not in settings.NAMED_TASKS:
         # This machine's paths mean nothing in a container.

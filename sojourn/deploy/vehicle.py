@@ -26,7 +26,7 @@ from sojourn.tasks.labels import evenness
 
 # All else, the task's code above all, is the box's own.
 A_RUN_MAY_SET = (
-    *("train.learning-rate", "train.momentum", "privacy.clip"),
+    *("train.learning-rate", "train.momentum", "train.logit-adjustment", "privacy.clip"),
     *("privacy.enabled", "privacy.epsilon", "privacy.delta", "secure-aggregation.enabled"),
 )
 TRIAL_STEPS, MOST_TRIAL_ROWS = 10, 1000

@@ -8,6 +8,7 @@ from sojourn import settings
 from sojourn.config import Config
 from sojourn.fleet import UNLIMITED_STEPS
 from sojourn.lab.dry_run import Burden
+from sojourn.server.assembly import LONGEST_S
 
 TRAFFIC_SEEDS = 1000 + np.arange(3)  # few, so that the traffic is cached; none is ever reported
 
@@ -30,7 +31,7 @@ def draw(base: Config, random: np.random.Generator) -> tuple[Config, Burden]:
     changes = vary_road(base, random) | {
         "round.vehicles": cohort,
         "round.first-vehicles": settings.AUTO,
-        "round.deadline": around(base.round.deadline, 1.5),
+        "round.deadline": around(base.round.deadline or LONGEST_S, 1.5),
         "fleet.sample-ms": around(base.fleet.sample_ms, 2),
     }
     config = settings.load(base, changes)

@@ -12,6 +12,8 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 from scipy import stats
 
+from sojourn import recipes, settings
+from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.report.drawing import Draw, write_page
 from sojourn.report.records import RunRecords
@@ -21,6 +23,7 @@ from sojourn.settings import INCIDENTAL_KEYS
 POINTS = 200
 TARGET_SHARE = 0.95  # by default, the target is this much of the best final accuracy
 _NOT_A_METHOD = ("seed", *INCIDENTAL_KEYS)
+_PLAIN = settings.dump(Config())
 
 Groups = dict[str, list[RunRecords]]
 
@@ -64,8 +67,13 @@ def time_to_s(run: RunRecords, target: float) -> float:
 
 
 def _grouped(runs: list[RunRecords]) -> Groups:
+    implied = [recipes.implied(settings.load(run.config)) for run in runs]
     keys = [
-        k for k in runs[0].config if k not in _NOT_A_METHOD and len({r.config[k] for r in runs}) > 1
+        key
+        for key in runs[0].config
+        if key not in _NOT_A_METHOD
+        and len({run.config[key] for run in runs}) > 1
+        and not all(_is_default(run, own, key) for run, own in zip(runs, implied, strict=True))
     ]
     groups: Groups = defaultdict(list)
     for run in runs:
@@ -74,6 +82,14 @@ def _grouped(runs: list[RunRecords]) -> Groups:
         )
         groups[", ".join(names) or "all runs"].append(run)
     return groups
+
+
+def _is_default(run: RunRecords, implied: dict[str, Any], key: str) -> bool:
+    """A default that differs only because another setting does is not worth naming."""
+    default = implied.get(key, _PLAIN[key])
+    return key in recipes.KEYS and run.config[key] == (
+        settings.AUTO if default is None else default
+    )
 
 
 def _bands(groups: Groups, score: str, against: str, axes: Axes) -> None:

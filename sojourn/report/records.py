@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from sojourn import settings
 from sojourn.errors import InputError
+from sojourn.recipes import RADIO_TASK
 
 FORMAT = 1
 
@@ -50,7 +51,7 @@ class RunRecords:
 
     @property
     def is_radio(self) -> bool:
-        return self.config["task.name"] == settings.RADIO_TASK
+        return self.config["task.name"] == RADIO_TASK
 
     def curve(self, against: str, score: str = "") -> tuple[NDArray[Any], NDArray[Any]]:
         scores = self.rounds[score or self.score]

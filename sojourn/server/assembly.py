@@ -6,18 +6,23 @@ import tomllib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from flwr.serverapp.strategy import Strategy
 
-from sojourn import plugins, strategies
+from sojourn import plugins, settings, strategies
 from sojourn.client.supervised import Supervised
 from sojourn.client.workload import Workload
 from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.privacy.keys import Roster
+from sojourn.radio.cells import Cells
+from sojourn.radio.channel import Channel
+from sojourn.recipes import RADIO_TASK
 from sojourn.scheduler import Scheduler
 from sojourn.scheduler.catalogue import build_predictor, build_scheduler
-from sojourn.settings import RADIO_TASK
+from sojourn.simulation.hardware import Hardware
 from sojourn.strategies.adopted import Adopted
+from sojourn.strategies.averaging import Averaging
 from sojourn.strategies.event_strategy import EventStrategy
 from sojourn.strategies.scheduled import Scheduled
 
@@ -33,6 +38,7 @@ STRATEGIES: dict[str, type[Scheduled]] = {
     "port": strategies.Port,
 }
 UPDATE_RANGE = 16.0
+ROUND_STEPS, ROUND_TRANSFERS, LONGEST_S = 30, 4, 30.0  # of an auto deadline
 # Sampling arguments under which a Flower strategy takes all of the scheduler's choice.
 _TAKE_ALL = {"fraction_train": 1.0, "min_train_nodes": 1, "min_available_nodes": 1}
 
@@ -95,7 +101,26 @@ def protect(
 
 
 def deadline_s(config: Config) -> float:
-    return math.inf if config.traffic.source == "parked" else config.round.deadline
+    return math.inf if config.traffic.source == "parked" else config.round.deadline or LONGEST_S
+
+
+def with_deadline(config: Config, workload: Workload) -> Config:
+    """An auto deadline is short, since averaging often is what copes with uneven labels.
+
+    It leaves the median vehicle some steps, and spends little of a round on messages.
+    """
+    if config.round.deadline:
+        return config
+    radio, cells = config.radio, Cells(np.zeros((1, 2)), config.roadside.radius_m)
+    edge_gain = Channel(cells, 0, radio.channel, radio.carrier_ghz).planning_gain(cells.radius_m)
+    hardware = Hardware.draw(config, 101, edge_gain)
+    bits = 8 * sum(tensor.nbytes for tensor in workload.model.state_dict().values())
+    air_s = np.median(bits / hardware.download_bps + bits / hardware.upload_bps)
+    steps_s = ROUND_STEPS * np.median(workload.step_cost) * config.fleet.sample_ms / 1000
+    wanted_s = max(steps_s, ROUND_TRANSFERS * (2 * radio.overhead_s + air_s))
+    return settings.load(
+        config, {"round.deadline": min(round(float(wanted_s), 1) or 0.1, LONGEST_S)}
+    )
 
 
 def shared_arguments(config: Config, scheduler: Scheduler | None = None) -> dict[str, Any]:
@@ -111,11 +136,14 @@ def shared_arguments(config: Config, scheduler: Scheduler | None = None) -> dict
 
 
 def _own_arguments(kind: type[Scheduled], config: Config) -> dict[str, Any]:
+    own: dict[str, Any] = {}
+    if issubclass(kind, Averaging) and config.strategy.server_momentum:
+        own["server_momentum"] = config.strategy.server_momentum
     if issubclass(kind, strategies.AVFL):
-        return config.strategy.model_dump(include={"amplification", "max_alpha", "server_momentum"})
+        own |= config.strategy.model_dump(include={"amplification", "max_alpha"})
     if issubclass(kind, strategies.FedNova):
-        return {"local_momentum": config.train.momentum}
-    return {}
+        own["local_momentum"] = config.train.momentum
+    return own
 
 
 def _accepted(maker: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -135,11 +163,11 @@ def _options(text: str) -> dict[str, Any]:
 
 
 def _growth(config: Config) -> strategies.Growth:
-    settings = config.round
-    most = min(settings.vehicles, config.fleet.size)
-    first = min(settings.first_vehicles or math.ceil(most / 2), most)
+    shape = config.round
+    most = min(shape.vehicles, config.fleet.size)
+    first = min(shape.first_vehicles or math.ceil(most / 2), most)
     return strategies.Growth(
-        first, most, config.rounds, settings.growth, settings.growth_slope, settings.growth_midpoint
+        first, most, config.rounds, shape.growth, shape.growth_slope, shape.growth_midpoint
     )
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -35,23 +36,30 @@ class Case:
     config: Config
 
 
-def plan(base: Config, varied: Mapping[str, Sequence[str]], seeds: int, out: Path) -> list[Case]:
+def plan(base: Config, varied: Mapping[str, Sequence[Any]], seeds: int, out: Path) -> list[Case]:
     """Every setting is checked here, before anything runs."""
-    varied = {key: list(dict.fromkeys(values)) for key, values in settings.flatten(varied).items()}
-    if {"seed", "out"} & varied.keys():
+    if not varied:
+        raise InputError("There is nothing to compare. Add --vary KEY=A,B.")
+    axes = [
+        [settings.flatten(each if isinstance(each, dict) else {key: each}) for each in values]
+        for key, values in settings.flatten(varied).items()
+    ]
+    axes = [list({repr(change): change for change in axis}.values()) for axis in axes]
+    keys = list(dict.fromkeys(key for axis in axes for change in axis for key in change))
+    if {"seed", "out"} & {*keys}:
         raise InputError("seed and out cannot be varied: use --seeds and --out.")
     cases = []
-    for values in itertools.product(*varied.values()):
-        changes = dict(zip(varied, values, strict=True))
+    for parts in itertools.product(*axes):
+        changes = {key: value for part in parts for key, value in part.items()}
         # The name is for people, and the hash keeps two that read alike apart.
-        name = re.sub(r"[^\w.]+", "-", "_".join(values))[-60:].strip(".-")
+        name = re.sub(r"[^\w.]+", "-", "_".join(map(str, changes.values())))[-60:].strip(".-")
         name += "_" + hashlib.sha256(repr(sorted(changes.items())).encode()).hexdigest()[:6]
         for seed in range(base.seed, base.seed + seeds):
             own = {"seed": seed, "out": out / "runs" / f"{name}_seed{seed}", "workers": 1}
             config = settings.load(base, changes | own)
             if Path(config.out, CONFIG).is_file():
                 check_same(config)
-            cases.append(Case({key: settings.dump(config)[key] for key in varied}, config))
+            cases.append(Case({key: settings.dump(config)[key] for key in keys}, config))
             if len(cases) > MOST_RUNS:
                 raise InputError(f"That is more than {MOST_RUNS:,} runs.")
         assembly.check(config)

@@ -13,6 +13,7 @@ from sojourn.files import holding
 from sojourn.fleet import UNLIMITED_STEPS, Outcome
 from sojourn.privacy.keys import Roster
 from sojourn.radio.cells import Ints
+from sojourn.server.assembly import LONGEST_S
 from sojourn.server.folder import ALIVE
 from sojourn.server.live_fleet import BEACON_S, LiveFleet, Members
 from sojourn.server.run import OnRound, Run
@@ -27,7 +28,7 @@ def run_deployed(config: Config, grid: Grid, desk_url: str, on_round: OnRound) -
     with holding(Path(config.out).parent / ALIVE):
         if finished := Summary.of_finished(Path(config.out)):
             return finished
-        members = Members(grid, desk_url, config.round.deadline + MESSAGE_SLACK_S)
+        members = Members(grid, desk_url, (config.round.deadline or LONGEST_S) + MESSAGE_SLACK_S)
         every_round = settings.load(config, {"checkpoint-every-s": 0})
         return DeployedRun(every_round, members).execute(grid, on_round)
 

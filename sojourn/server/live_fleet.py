@@ -118,7 +118,7 @@ class LiveFleet(PlainFleet, LocalGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        return self.ask(list(messages), timeout or self._config.round.deadline)
+        return self.ask(list(messages), timeout or math.inf)
 
     def streets(self) -> Iterable[Floats]:
         return ()

@@ -67,7 +67,8 @@ class Run(ABC):
         self.workload = assembly.load_workload(config)
         keep_workload(self.workload)
         config = self.config = self.workload.config
-        self._world, roster = self._enrol()
+        world, roster = self._enrol()
+        self._world = assembly.with_deadline(world, self.workload)
         self._inner = assembly.build_strategy(self._world)
         self._strategy = assembly.protect(
             self._inner, self.workload, self._world, roster, self.WEIGHT_HEADROOM
@@ -76,11 +77,13 @@ class Run(ABC):
         for replaced, count in Counter(self.workload.converted).items():
             log.warning("For DP-SGD, replaced the model's %s (%d layers).", replaced, count)
         stopping, self._early_stopping = config.early_stopping, None
+        if (
+            stopping.patience or config.evaluate_on == "validation"
+        ) and not self.workload.has_validation:
+            raise InputError(
+                "early-stopping.patience and evaluate-on need validation data; this task has none."
+            )
         if stopping.patience:
-            if not self.workload.has_validation:
-                raise InputError(
-                    "early-stopping.patience needs validation data; this task has none."
-                )
             self._early_stopping = EarlyStopping(stopping.patience, stopping.min_improvement)
         self._arrays = to_arrays(self.workload.model)
         self._scores: dict[str, float] | None = None  # of the current arrays, once tested
@@ -195,7 +198,7 @@ class Run(ABC):
 
     def _test(self) -> dict[str, float]:
         if self._scores is None:
-            self._scores = self._evaluate(on_validation=False)
+            self._scores = self._evaluate(self.config.evaluate_on == "validation")
         return self._scores
 
     def _evaluate(self, on_validation: bool) -> dict[str, float]:

@@ -11,6 +11,7 @@ from sojourn import settings
 from sojourn.radio.edge import EdgeNetwork, Observation, Seen
 from sojourn.radio.episodes import EPISODE_SLOTS
 from sojourn.radio.noma import SILENT, Allocation
+from sojourn.recipes import RADIO_TASK
 from sojourn.simulation.radio_scenario import load_scenario
 
 Infos = dict[str, dict[str, Any]]
@@ -31,7 +32,7 @@ class RadioEnv(ParallelEnv):  # type: ignore[misc]
         config: settings.Settings = None,
         traffic: Literal["train", "validation", "test"] = "train",
     ) -> None:
-        self.scenario = load_scenario(settings.load(config, {"task.name": settings.RADIO_TASK}))
+        self.scenario = load_scenario(settings.load(config, {"task.name": RADIO_TASK}))
         self._coverage, self._random = getattr(self.scenario, traffic), np.random.default_rng()
         self.possible_agents = [f"unit_{index}" for index in range(self.scenario.units)]
         self.agents: list[str] = []

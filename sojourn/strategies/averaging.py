@@ -3,7 +3,9 @@
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+import numpy as np
 from flwr.app import Message, MetricRecord
 
 from sojourn.fleet import Outcome
@@ -16,6 +18,14 @@ from sojourn.weights import Vector, Weights
 
 
 class Averaging(Scheduled):
+    """server_momentum: the share of the last change that the next one keeps."""
+
+    def __init__(self, *args: Any, server_momentum: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not 0 <= server_momentum < 1:
+            raise ValueError(f"server_momentum must lie in [0, 1), but is {server_momentum}")
+        self.server_momentum = server_momentum
+
     @abstractmethod
     def change(self, updates: Iterator[Update]) -> Vector:
         """What to add to the parameters. There is at least one update; read each once."""
@@ -31,7 +41,11 @@ class Averaging(Scheduled):
         updates = self._updates(replies, statistics, metrics)
         if (first := next(updates, None)) is None:
             return None, None
-        parameters = self.round.weights.parameters + self.change(itertools.chain([first], updates))
+        change = self.change(itertools.chain([first], updates))
+        if self.server_momentum:
+            change = change + self.server_momentum * self.memory.get("velocity", np.zeros(1))
+            self.memory["velocity"] = change
+        parameters = self.round.weights.parameters + change
         self.version += 1
         return (
             self.layout.record(Weights(parameters, statistics.mean())),

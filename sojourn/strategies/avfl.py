@@ -8,8 +8,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, get_args
 
-import numpy as np
-
 from sojourn.strategies.averaging import Averaging
 from sojourn.strategies.updates import Update, WeightedSum
 from sojourn.weighting import Amplification, Weighting
@@ -22,7 +20,6 @@ class AVFL(Averaging):
     amplification: α for a node that did 1/β of its steps: `none` (1), `sqrt` (√β), `full` (β),
         or `scheduled` (the scheduler's cap). Much of it can cost accuracy: see docs/papers.md.
     max_alpha: the ceiling of α.
-    server_momentum: the share of the last change that the next one keeps.
     """
 
     def __init__(
@@ -30,16 +27,14 @@ class AVFL(Averaging):
         *args: Any,
         amplification: Amplification = "scheduled",
         max_alpha: float = math.inf,
-        server_momentum: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         if amplification not in get_args(Amplification):
             raise ValueError(f"amplification must be one of {get_args(Amplification)}")
-        if not (max_alpha >= 1 and 0 <= server_momentum < 1):
-            raise ValueError("max_alpha must be at least 1, and server_momentum in [0, 1)")
+        if not max_alpha >= 1:
+            raise ValueError("max_alpha must be at least 1")
         self.amplification, self.max_alpha = amplification, max_alpha
-        self.server_momentum = server_momentum
 
     def weighting(self) -> Weighting:
         return Weighting(
@@ -56,6 +51,4 @@ class AVFL(Averaging):
                 update.steps, update.full_steps, attempt.assignment.alpha_cap
             )
             total.add(update.delta, update.examples, gain=attempt.alpha)
-        velocity = total.mean() + self.server_momentum * self.memory.get("velocity", np.zeros(1))
-        self.memory["velocity"] = velocity
-        return velocity
+        return total.mean()

@@ -10,3 +10,9 @@ def evenness(counts: Floats | Ints) -> Floats:
     shares = np.maximum(counts, 1e-12)
     shares = shares / shares.sum(axis=-1, keepdims=True)
     return np.asarray(-(shares * np.log(shares)).sum(axis=-1) / np.log(max(counts.shape[-1], 2)))
+
+
+def log_prior(counts: Floats | Ints) -> Floats:
+    """Smoothed, so that a label that a vehicle lacks is rare and not impossible."""
+    smoothed = counts + 1.0
+    return np.asarray(np.log(smoothed / smoothed.sum()))

@@ -58,6 +58,15 @@ class PreparedTask:
             return None
         return np.array([self._count_labels(data) for data in self.vehicles])
 
+    @cached_property
+    def public_counts(self) -> Ints:
+        """Of the labels in the validation data. Without any, all are taken to be as common."""
+        return (
+            self._count_labels(self.validation)
+            if self.validation
+            else np.zeros(self.classes or 0, np.int64)
+        )
+
     def evaluate(
         self, data: Examples, device: torch.device, most: float = math.inf
     ) -> dict[str, float]:

@@ -28,7 +28,8 @@ from flwr.app import Context, Message, RecordDict
 from sojourn.client.app import app
 from sojourn.flower_internals import ensure_task_identity
 ensure_task_identity()
-context = Context(0, 0, {"trainer": "/run/sojourn/trainer.sock"}, RecordDict(), json.loads(sys.argv[1]))
+own = {"trainer": "/run/sojourn/trainer.sock"}
+context = Context(0, 0, own, RecordDict(), json.loads(sys.argv[1]))
 print(app(Message(RecordDict(), 0, "train"), context).error.reason)
 """
 

@@ -1,0 +1,47 @@
+"""Defaults that depend on other settings. docs/results.md has the evidence for the tuned ones."""
+
+from typing import Any
+
+from sojourn.config import Config
+
+RADIO_TASK = "radio"
+
+TUNED: dict[str, Any] = {
+    "rounds": 100,
+    "round.deadline": None,
+    "round.growth": "constant",
+    "train.batch-size": 16,
+    "train.logit-adjustment": 1.0,
+    "strategy.amplification": "none",
+    "strategy.server-momentum": 0.6,
+}
+TUNED_PRIVATE: dict[str, Any] = {
+    "round.growth": "constant",
+    "train.logit-adjustment": 1.0,
+    "strategy.amplification": "none",
+}
+RADIO: dict[str, Any] = {
+    "traffic.source": "highway",
+    "roadside.units": 5,
+    "roadside.radius-m": 200.0,
+    "radio.bandwidth-mhz": 10.0,
+    "round.vehicles": 256,  # every unit
+    "round.growth": "constant",
+    "train.learning-rate": 0.004,
+    "strategy.name": "dhm",
+    "scheduler.name": "random",
+    "privacy.clip": 0.005,
+    "secure-aggregation.min-cohort": 3,
+}
+ALL = (TUNED, TUNED_PRIVATE, RADIO)
+KEYS = tuple(dict.fromkeys(key for recipe in ALL for key in recipe))
+
+
+def implied(config: Config) -> dict[str, Any]:
+    if config.task.name == RADIO_TASK:
+        placed = config.roadside.positions or config.roadside.table
+        return RADIO | ({"roadside.units": 1} if placed else {})
+    usual = "tuned" if config.strategy.name.lower() == "avfl" else "paper"
+    if (config.strategy.recipe or usual) == "paper":
+        return {}
+    return TUNED_PRIVATE if config.privacy.enabled else TUNED
