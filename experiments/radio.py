@@ -1,6 +1,8 @@
 """FedHeRM against its rivals, with its ablations. Results are kept in OUT, so it can be resumed.
 
 python experiments/radio.py study OUT    tunes each learner, then prints docs/radio.md's tables
+python experiments/radio.py scale        5, 10 and 20 units
+python experiments/radio.py uploads      a fleet's rounds over NOMA and over OFDMA
 python experiments/radio.py public       trains the warm starts that ship with the package
 """
 
@@ -11,6 +13,8 @@ import json
 import logging
 import multiprocessing
 import sys
+import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import astuple
 from functools import partial
@@ -22,7 +26,8 @@ from scipy.optimize import differential_evolution
 import sojourn
 from sojourn import settings
 from sojourn.client.process import prepare
-from sojourn.lab import radio_rivals
+from sojourn.lab import evaluation, radio_rivals
+from sojourn.lab.dry_run import DryRun
 from sojourn.privacy.budget import Budget
 from sojourn.radio import edge
 from sojourn.radio.heuristic import Heuristic, at_random
@@ -52,14 +57,17 @@ def federated(changes, out):
     rows = list(csv.DictReader((out / "rounds.csv").read_text().splitlines()))
     _, scenario = load(changes | OPEN)
     policy = files.load(out / "policy.safetensors").policy
-    attempts = csv.DictReader((out / "attempts.csv").read_text().splitlines())
     return summary.metrics | {
         "validation": scenario.score(policy(), scenario.validation)["reward"],
         "curve": [float(row["reward"]) for row in rows if row["reward"]],
         "epsilon": summary.epsilon,
         "wall_s": summary.wall_s,
-        "round_kb": sum(int(row["bytes"]) for row in attempts) / summary.rounds / 1e3,
     }
+
+
+def kilobytes(out):
+    attempts = csv.DictReader((out / "attempts.csv").read_text().splitlines())
+    return sum(int(row["bytes"]) for row in attempts) / 1e3
 
 
 def learner(kind, changes, _):
@@ -194,6 +202,46 @@ def study(out, pool):
     print("Tiny cells:", {name: spread([each[name] for each in cells]) for name in cells[0]})
 
 
+def scale():
+    print("| Units | Server's CPU, ms a round | kB a round |")
+    for units in (5, 10, 20):
+        changes = {
+            "roadside.units": units,
+            "privacy.enabled": False,
+            "rounds": 6,
+            "edge.updates": 1,
+        }
+        with tempfile.TemporaryDirectory() as out:
+            cpu_s = []
+            sojourn.simulate(
+                BASE | changes | {"evaluate-every": 0, "out": out},
+                lambda _: cpu_s.append(time.process_time()),  # noqa: B023
+            )
+            round_kb = kilobytes(Path(out)) / 6
+        print(f"| {units} | {1e3 * np.median(np.diff(cpu_s)):.0f} | {round_kb:.0f} |")
+
+
+def uploads():
+    world = OPEN | {"traffic.source": "highway", "task.name": "fashion-mnist", "rounds": 5}
+    world |= {"strategy.recipe": "paper", "round.growth": "constant"}
+    noma = {"radio.access": "noma"}
+    radios = {
+        "OFDMA": {},
+        "heuristic": noma,
+        "policy": noma | {"radio.policy": files.PUBLIC / "sac.safetensors"},
+    }
+    for model, own in (("lenet", {}), ("cnn", {"fleet.sample-ms": 0.1})):
+        cases = list(
+            evaluation.worlds(settings.load(world | own | {"task.model": model}), len(SEEDS))
+        )
+        for name, radio in radios.items():
+            changes = radio | {"scheduler.name": "greedy", "scheduler.predictor": "kinematic"}
+            runs = [list(DryRun(settings.load(c, changes), burden).rounds()) for c, burden in cases]
+            round_s = [np.mean([each.round_s for each in run]) for run in runs]
+            delivered = np.mean([len(each.delivered) for run in runs for each in run])
+            print(f"| {model} | {name} | {spread(round_s, 1)} | {delivered:.1f} |", flush=True)
+
+
 def public():
     for name in files.AGENTS:
         units, scenario = load(OPEN | {"task.model": name, "seed": PUBLIC_SEED, "rounds": 60})
@@ -205,8 +253,9 @@ def public():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["public"]:
-        public()
+    logging.getLogger("flwr").setLevel(logging.WARNING)
+    if sys.argv[1] != "study":
+        {"scale": scale, "uploads": uploads, "public": public}[sys.argv[1]]()
     else:
         (folder := Path(sys.argv[2]).absolute()).mkdir(exist_ok=True)
         with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as executor:

@@ -186,7 +186,7 @@ class RoundSettings(Section):
     vehicles: int = setting(20, "Updates that close a round, once the cohort is full", ge=1)
     deadline: float | None = setting(
         30.0,
-        "Seconds after which a round closes with what it has. Auto fits it to task and radio",
+        "Seconds until a round closes with what it has. `tuned` fits it to task and radio",
         gt=0,
     )
     growth: Annotated[Literal["sigmoid", "linear", "constant"], AnyCase] = setting(

@@ -113,3 +113,15 @@ class Control:
         for run_id, run in self._client.ListRuns(control_pb2.ListRunsRequest()).run_dict.items():
             if run.status.status != "finished":
                 self._client.StopRun(control_pb2.StopRunRequest(run_id=run_id))
+
+    def last_failure(self) -> str:
+        """Why the latest run that has ended failed, if it did."""
+        runs = self._client.ListRuns(control_pb2.ListRunsRequest()).run_dict.values()
+        ended = sorted(
+            (r for r in runs if r.status.status == "finished"), key=lambda r: r.pending_at
+        )
+        return (
+            str(ended[-1].status.details)
+            if ended and ended[-1].status.sub_status == "failed"
+            else ""
+        )

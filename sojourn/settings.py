@@ -26,6 +26,10 @@ AUTO = "auto"  # TOML and Flower's run config have no null
 NAMED_TRAFFIC = ("grid", "highway", "parked")
 NAMED_TASKS = ("fashion-mnist-sample", "fashion-mnist", "emnist", "cifar10", RADIO_TASK)
 TRACI_SCHEME = "traci://"
+PATH_KEYS = (
+    *("out", "task.name", "task.path", "traffic.source", "roadside.table", "radio.policy"),
+    *("edge.warm-start", "scheduler.policy", "scheduler.predictor-weights"),
+)
 # These change nothing that a run computes: it may resume with others, and compares as the same.
 INCIDENTAL_KEYS = ("out", "workers", "checkpoint-every-s", "report", "tensorboard")
 
@@ -159,17 +163,7 @@ def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     anchored = dict(values)
     names: dict[str, tuple[str, ...]] = {"traffic.source": NAMED_TRAFFIC, "task.name": NAMED_TASKS}
     names["edge.warm-start"] = ("public", "none")
-    for key in (
-        "out",
-        "scheduler.policy",
-        "scheduler.predictor-weights",
-        "radio.policy",
-        "edge.warm-start",
-        "roadside.table",
-        "task.path",
-        "traffic.source",
-        "task.name",
-    ):
+    for key in PATH_KEYS:
         text = values.get(key)
         if not isinstance(text, str | PathLike) or text in ("", AUTO):
             continue

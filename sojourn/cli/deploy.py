@@ -71,6 +71,7 @@ def join(
     invitation: Annotated[Path, typer.Argument(help="The operator's invitation.json.")],
     folder: Folder,
     helper: Annotated[bool, typer.Option("--helper")] = False,
+    share: Annotated[int, typer.Option(min=0, help="Which of the task's vehicles it is.")] = 0,
     position: Position = GPSD,
 ) -> None:
     """Make a box with keys of its own."""
@@ -78,7 +79,7 @@ def join(
         from sojourn.deploy import boxes, documents
 
         role = "helper" if helper else "vehicle"
-        boxes.make_node(folder, documents.Invitation.read(invitation), role, 0, position)  # type: ignore[arg-type]
+        boxes.make_node(folder, documents.Invitation.read(invitation), role, share, position)  # type: ignore[arg-type]
     typer.echo(f"Send {folder / documents.REQUEST} to the operator. It holds only public keys.")
 
 
@@ -158,7 +159,7 @@ def _changing(folder: Path) -> Iterator["Deployment"]:
 
         yield (deployment := Deployment(folder))
         deployment.save()
-    typer.echo(f"If the server is elsewhere, copy {folder / 'server/public'} to it.")
+    typer.echo(f"If the server is elsewhere, copy {folder / 'server/public/*.json'} to it.")
 
 
 def _serve(service: Any, host: str, port: int) -> None:

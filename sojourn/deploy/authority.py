@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from cryptography.exceptions import UnsupportedAlgorithm
 
 from sojourn import settings
 from sojourn.beacons import Role
@@ -22,13 +24,15 @@ from sojourn.deploy.documents import (
     Member,
     Members,
     Request,
+    check_task,
 )
+from sojourn.deploy.positions import check_source
 from sojourn.errors import InputError
 from sojourn.files import write_atomically
+from sojourn.plugins import is_reference
 from sojourn.privacy import keys
 from sojourn.privacy.budget import fair_turns
 from sojourn.privacy.vault import FileVault
-from sojourn.recipes import RADIO_TASK
 from sojourn.server import assembly
 from sojourn.simulation.placement import parse_positions, place
 from sojourn.simulation.traffic.sources import open_traffic
@@ -72,6 +76,9 @@ class Deployment:
             if self.is_demo:
                 position = f"https://{self._invitation.server}/v1/feed/{share}"
             request = boxes.make_node(self.folder / name, self._invitation, role, share, position)
+            code = str(self._invitation.settings.get("task.name")).rpartition(":")[0]
+            if role == "vehicle" and (source := self._public / Path(code).name).is_file():
+                shutil.copyfile(source, self.folder / name / "trainer" / source.name)
         _check(request, role, members)
         signing_key = bytes.fromhex(request.signing_key)
         members.append(
@@ -136,6 +143,8 @@ def set_up(
         raise InputError(f"--origin is a longitude and then a latitude, and not {origin}.")
     if len(helper_requests) > (helpers := config.secure_aggregation.helpers):
         raise InputError(f"There are more requests than secure-aggregation.helpers={helpers}.")
+    check_source(position)
+    values, files = _in_containers(values)
     earlier: list[Request] = []
     for request in map(Request.read, helper_requests):
         _check(request, "helper", earlier)
@@ -143,6 +152,8 @@ def set_up(
     boxes.check_unused(folder)
 
     certificate = boxes.make_server(folder / "server", host, port, values)
+    for path in files.values():
+        shutil.copyfile(path, folder / "server" / "public" / path.name)
     (folder / "authority").mkdir(0o700)
     authority = keys.Authority(FileVault.create(folder / "authority" / boxes.VAULT))
     Members(members=[], origin=origin).write(folder / "server" / "public" / MEMBERS)
@@ -167,8 +178,7 @@ def _units_of(config: Config) -> str:
 
 
 def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
-    if config.task.name == RADIO_TASK:
-        raise InputError("The radio task plays a simulated road, so it cannot be deployed.")
+    check_task(config.task.name)
     if not config.privacy.enabled:
         raise InputError("A real node always trains with DP: leave privacy.enabled on.")
     cohort = max(min(vehicles, config.round.vehicles), config.secure_aggregation.min_cohort)
@@ -177,7 +187,9 @@ def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
         "round.vehicles": cohort,
         "privacy.turns": fair_turns(config.rounds, cohort, max(vehicles, cohort)),
     }
-    given = settings.given(config)
+    # An app spells out every default, which would undo those above.
+    usual = settings.defaults()
+    given = {key: value for key, value in settings.given(config).items() if value != usual[key]}
     if config.task.name in settings.NAMED_TASKS:  # public data, shared out for a trial
         values |= {"fleet.size": max(vehicles, cohort), "task.partition": "iid"}
         shares = catalogue.load(settings.load(values | given)).vehicles
@@ -193,10 +205,24 @@ def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
     full = settings.dump(settings.load(values))
     values |= {key: full[key] for key in ("rounds", "train.epochs", "train.batch-size")}
     assembly.check(settings.load(values, {"fleet.size": cohort}))
-    if isinstance(code := values.get("task.name"), str) and code not in settings.NAMED_TASKS:
-        # This machine's paths mean nothing in a container.
-        values["task.name"] = f"/box/{Path(code).name}" if Path(code).is_absolute() else code
     return values
+
+
+def _in_containers(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Path]]:
+    """The settings with this machine's files named as a container sees them, and those files."""
+    moved, files = dict(values), {}
+    for key in (*settings.PATH_KEYS, "strategy.name"):
+        text = str(values.get(key, ""))
+        path = Path(text.rpartition(":")[0] if is_reference(text) else text)
+        if key == "out" or not path.is_absolute() or path.parts[1:2] in (("box",), ("data",)):
+            continue
+        if not path.is_file() or path.name == "__init__.py" or path.suffix == ".sumocfg":
+            raise InputError(
+                f"{key} names {path}, which is not one file. Put it in each box's folder `data`, "
+                "and name it here as /data/NAME."
+            )
+        moved[key], files[key] = text.replace(str(path), f"/box/{path.name}"), path
+    return moved, files
 
 
 def _host_and_port(server: str) -> tuple[str, int]:
@@ -218,7 +244,7 @@ def _check(request: Request, role: Role, members: Sequence[Request]) -> None:
         raise InputError(f"That is not a {role}'s request.")
     try:
         certificates.as_registered(request.node_key)
-    except ValueError as error:
+    except (ValueError, UnsupportedAlgorithm) as error:
         raise InputError(f"The request's node key cannot be used: {error}.") from None
     own = {request.node_key, request.signing_key, request.helper_key} - {""}
     for member in members:

@@ -11,6 +11,7 @@ from sojourn import settings
 from sojourn.beacons import Role
 from sojourn.deploy import certificates, compose
 from sojourn.deploy.documents import REQUEST, SETTINGS, TRAINER, Invitation, Request
+from sojourn.deploy.positions import check_source
 from sojourn.errors import InputError
 from sojourn.privacy import keys
 from sojourn.privacy.vault import FileVault
@@ -34,6 +35,7 @@ def make_node(
     folder: Path, invitation: Invitation, role: Role, share: int, position: str
 ) -> Request:
     check_unused(folder)
+    check_source(position)
     private_key, public_key = certificates.node_key()
     own: dict[str, Any] = {"format": 1, "role": role, "server": invitation.server}
     if role == "vehicle":
@@ -72,7 +74,7 @@ def make_server(folder: Path, host: str, port: int, values: Mapping[str, Any]) -
             {"format": settings.FORMAT} | settings.nest(values)
         ).encode(),
     }
-    _lay_out(folder, files, "state", "results")
+    _lay_out(folder, files, "state", "results", "data")
     compose.write(folder / "compose.yaml", compose.server(port))
     _hand_over(folder)
     return authority.decode()

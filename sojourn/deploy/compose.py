@@ -56,7 +56,9 @@ def server(port: int, folder: str = ".", feed: bool = False) -> Services:
     ]
     services = {
         "superlink": _service(superlink, SUPERLINK_PORT, tls, public, f"{folder}/state:/state"),
-        "superexec": _service(superexec, SUPERLINK_PORT, public, results),
+        "superexec": _service(
+            superexec, SUPERLINK_PORT, public, results, f"{folder}/data:/data:ro"
+        ),
         "scheduler": _service(
             ["sojourn", "scheduler", "serve", "/box/settings.toml"], SCHEDULER_PORT, public
         ),

@@ -14,7 +14,7 @@ from sojourn import scaffold, settings
 from sojourn.deploy import certificates
 from sojourn.deploy.compose import SCHEDULER_PORT, SUPERLINK_PORT
 from sojourn.deploy.desk import Desk
-from sojourn.deploy.documents import SETTINGS, STATUS
+from sojourn.deploy.documents import A_RUN_MAY_SET, SETTINGS, STATUS
 from sojourn.files import is_held, write_atomically
 from sojourn.flower_internals import Control
 from sojourn.server.folder import ALIVE
@@ -78,8 +78,11 @@ class Conductor:
         if time.monotonic() - self._started_s > START_S:
             self._control.stop_runs()  # one that has died, or that has an old roster
             changes = {"out": str(folder), "scheduler.name": f"http://127.0.0.1:{SCHEDULER_PORT}"}
-            self._start(settings.given(config) | changes)
-        return "starting"
+            # Spelled out, since a node would fill in the defaults of its own strategy.
+            for_nodes = {key: settings.dump(config)[key] for key in A_RUN_MAY_SET}
+            self._start(settings.given(config) | for_nodes | changes)
+        failure = self._control.last_failure()
+        return f"starting again after: {failure}" if failure else "starting"
 
     def _start(self, values: dict[str, settings.Scalar]) -> None:
         log.warning("Starting the run, from its checkpoint if it has one.")

@@ -10,6 +10,9 @@ from pydantic import ConfigDict, Field, ValidationError
 from sojourn.beacons import Role, Wire
 from sojourn.errors import InputError
 from sojourn.files import write_atomically
+from sojourn.plugins import is_reference
+from sojourn.recipes import RADIO_TASK
+from sojourn.settings import NAMED_TASKS
 
 MEMBERS, ROSTER, SETTINGS = "members.json", "roster.json", "settings.toml"
 INVITATION, REQUEST, TRAINER, STATUS = (
@@ -18,6 +21,21 @@ INVITATION, REQUEST, TRAINER, STATUS = (
     "trainer.toml",
     "status.json",
 )
+# All else, the task's code above all, is the box's own.
+A_RUN_MAY_SET = (
+    *("train.learning-rate", "train.momentum", "train.logit-adjustment", "privacy.clip"),
+    *("privacy.enabled", "privacy.epsilon", "privacy.delta", "secure-aggregation.enabled"),
+)
+
+
+def check_task(name: str) -> None:
+    """A file of data would be split, and its validation part is public by definition."""
+    if name == RADIO_TASK:
+        raise InputError("The radio task plays a simulated road, so it cannot be deployed.")
+    if name not in NAMED_TASKS and not is_reference(name):
+        raise InputError(
+            "On real nodes, task.name is module:attribute, whose test and validation data are public."
+        )
 
 
 class Document(Wire):

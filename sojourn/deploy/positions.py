@@ -20,15 +20,22 @@ STALE_S = 3.0
 Locate = Callable[[], Fix | None]
 
 
+def check_source(source: str) -> None:
+    with contextlib.suppress(ValueError):
+        address = urlsplit(source)
+        is_known = address.scheme in ("gpsd", "http", "https") and address.hostname
+        if source == "parked" or (is_known and address.port != 0):
+            return
+    raise InputError(f"position is {source!r}, and not parked, gpsd://HOST:PORT or a feed's URL.")
+
+
 def locator(source: str, client: httpx.Client) -> Locate:
-    address = urlsplit(source)
+    check_source(source)
     if source == "parked":
         return lambda: Fix(position=(0, 0))
-    if address.scheme == "gpsd" and address.hostname:
-        return Gpsd(address.hostname, address.port or GPSD_PORT).latest
-    if address.scheme in ("http", "https"):
-        return lambda: _from_feed(client, source)
-    raise InputError(f"position is {source!r}, and not parked, gpsd://HOST:PORT or a feed's URL.")
+    if (address := urlsplit(source)).scheme == "gpsd":
+        return Gpsd(str(address.hostname), address.port or GPSD_PORT).latest
+    return lambda: _from_feed(client, source)
 
 
 def _from_feed(client: httpx.Client, url: str) -> Fix | None:

@@ -15,7 +15,7 @@ from sojourn.beacons import Fix, Status
 from sojourn.client import process, training
 from sojourn.client.loaded import keep_workload
 from sojourn.client.supervised import Supervised
-from sojourn.deploy.documents import TrainerSettings
+from sojourn.deploy.documents import A_RUN_MAY_SET, TrainerSettings, check_task
 from sojourn.errors import InputError, RefusedError
 from sojourn.fleet import Assignment, amend
 from sojourn.privacy.ledger import Ledger
@@ -24,11 +24,6 @@ from sojourn.privacy.vault import MemoryVault, Vault
 from sojourn.tasks.examples import as_examples
 from sojourn.tasks.labels import evenness
 
-# All else, the task's code above all, is the box's own.
-A_RUN_MAY_SET = (
-    *("train.learning-rate", "train.momentum", "train.logit-adjustment", "privacy.clip"),
-    *("privacy.enabled", "privacy.epsilon", "privacy.delta", "secure-aggregation.enabled"),
-)
 TRIAL_STEPS, MOST_TRIAL_ROWS = 10, 1000
 PACE_MEMORY = 0.5
 
@@ -36,6 +31,7 @@ PACE_MEMORY = 0.5
 class Vehicle:
     def __init__(self, own: TrainerSettings, vault: Vault, folder: Path) -> None:
         self._floor = settings.load(settings.anchor_paths(settings.flatten(own.settings), folder))
+        check_task(self._floor.task.name)
         if not (examples := self._floor.fleet.declared_examples):
             raise InputError(
                 "A real node needs fleet.declared-examples, to keep its true size secret."

@@ -2,13 +2,14 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from flwr.serverapp import Grid
 
 from sojourn import settings
 from sojourn.config import Config
-from sojourn.errors import InputError
+from sojourn.errors import InputError, RunFailedError
 from sojourn.files import holding
 from sojourn.fleet import UNLIMITED_STEPS, Outcome
 from sojourn.privacy.keys import Roster
@@ -48,11 +49,30 @@ class DeployedRun(Run):
     def _enrol(self) -> tuple[Config, Roster | None]:
         config, roster = self.config, Roster.from_json(self._members.overview.roster)
         size = max(len(self._members.vehicles()), config.round.vehicles)
-        world = settings.load(config, {"fleet.size": size})
+        # Real traffic is not simulated, and a real round always has a deadline.
+        self._roster, real = self._members.overview.roster, {"traffic.source": settings.AUTO}
+        world = settings.load(config, real | {"fleet.size": size})
         return world, roster if config.secure_aggregation.enabled else None
 
     def _open(self, workers: Grid, stack: contextlib.ExitStack) -> LiveFleet:
         return LiveFleet(self._members, self._world)
+
+    def _round(self) -> tuple[dict[str, Any], str | None]:
+        """Budgets are for life, so nobody is asked until enough are there to open a batch."""
+        masks, inner = self.config.secure_aggregation, self._inner
+        if masks.enabled:
+            inner.least_cohort = max(inner.least_cohort, Roster.from_json(self._roster).min_cohort)
+        while True:
+            able = np.count_nonzero(self._grid.statuses().steps_left) + len(
+                inner.dispatcher.unsettled
+            )
+            if self._members.overview.roster != self._roster:
+                raise RunFailedError(
+                    "The roster has changed, so the run starts again from its checkpoint."
+                )
+            if able >= inner.least_cohort or self._is_spent():
+                return super()._round()
+            self._grid.sleep(BEACON_S)
 
     def _catch_up(self) -> None:
         dispatcher = self._inner.dispatcher

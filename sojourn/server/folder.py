@@ -44,7 +44,8 @@ def check_same(config: Config) -> None:
     if "size" not in config.fleet.model_fields_set:
         given["fleet.size"] = saved["fleet.size"]  # it came from the task
     for key, value in saved.items():
-        if key not in settings.INCIDENTAL_KEYS and given[key] != value:
+        # A recipe shows in the keys that it sets.
+        if key not in (*settings.INCIDENTAL_KEYS, "strategy.recipe") and given[key] != value:
             raise InputError(f"{config.out} was run with {key}={value}, and not {given[key]}.")
 
 

@@ -15,7 +15,7 @@ from flwr.app import ConfigRecord, RecordDict
 from sumolib.miscutils import getFreeSocketPort
 from typer.testing import CliRunner
 
-from sojourn import masked_round, settings
+from sojourn import masked_round, scaffold, settings
 from sojourn.beacons import SIGNED_AS, Beacon, Fix
 from sojourn.cli import app
 from sojourn.deploy import desk, feed
@@ -178,12 +178,30 @@ def test_the_desk_takes_no_forged_or_replayed_beacon(fleet):
         (["--server=a", "--set=privacy.enabled=false"], "always trains with DP"),
         (["--server=a", "--set=roadside.positions=0,0"], "--origin"),
         (["--server=a", "--set=task.name=mine:task"], "declared-examples"),
+        (["--server=a", "--position=gpsd://car:abc"], "position is"),
+        (["--server=a", "--set=task.name=private.npz"], "module:attribute"),
         (["--server=a", "--set=strategy.name=fedasync"], "needs single updates"),
     ],
 )
 def test_bad_input_writes_nothing(tmp_path, arguments, message):
     assert message in deploy("init", tmp_path / "fleet", "--vehicles=5", *arguments, status=2)
     assert not (tmp_path / "fleet").exists()
+
+
+def test_an_app_is_deployed_with_its_task_and_a_real_overhead(tmp_path):
+    scaffold.new_app(tmp_path / "app")
+    size = "--set=fleet.declared-examples=100"
+    deploy(
+        "init", fleet := tmp_path / "fleet", tmp_path / "app", "--vehicles=5", "--server=a", size
+    )
+    config = settings.load(fleet / "server/public/settings.toml")
+    assert (config.task.name, config.radio.overhead_s) == ("/box/task.py:build", 2.0)
+    assert all(
+        (fleet / box / "task.py").is_file() for box in ("server/public", "vehicle-4/trainer")
+    )
+    assert not any(
+        str(tmp_path).encode() in f.read_bytes() for f in fleet.rglob("*.*") if f.is_file()
+    )
 
 
 def test_keys_are_never_overwritten(made):

@@ -2,9 +2,11 @@
 
 import json
 import shutil
+import time
 
 import pytest
 
+from sojourn.beacons import SILENCE_S
 from sojourn.deploy import certificates
 from tests.deploy.engine import AVAILABLE
 from tests.deploy.fleet import deploy, running
@@ -199,3 +201,11 @@ def test_a_revoked_vehicle_is_shut_out(faulty):
     assert "1" not in {row["vehicle"] for row in turns(faulty, since)}
     assert "403" in faulty.engine.log("vehicle-1-trainer")
     faulty.wait_for(lambda: "Failed to initialize" in faulty.engine.log("vehicle-1-supernode"))
+
+
+def test_no_budget_is_spent_while_too_few_are_there_to_open_a_batch(faulty):
+    faulty.engine.kill("vehicle-0-trainer", for_good=True)
+    time.sleep(3 * SILENCE_S)  # for a round that has begun
+    spent = faulty.spent(2)
+    time.sleep(SHORT["round.deadline"] + SILENCE_S)
+    assert faulty.spent(2) == spent

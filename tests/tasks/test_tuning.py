@@ -106,3 +106,18 @@ def test_our_sgd_takes_torchs_steps(momentum):
             parameter.grad = parameter.detach().sin()
             optimizer.step()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_a_glance_without_gradients_does_not_cut_the_layer_off():
+    glances = []
+
+    def after(outputs):
+        with torch.no_grad():
+            for glance in glances:
+                glance(outputs)
+        return functional.max_pool2d(outputs.relu(), 2)
+
+    model, images = Written(after), torch.randn(2, 1, 12, 12)
+    fast = tuned(model, images)
+    glances.append(torch.mean)
+    assert_same(model, fast, images)

@@ -28,11 +28,12 @@ def tune(model: nn.Module, objective: Objective, fuse: bool) -> None:
 
 
 def _results(model: nn.Module, objective: Objective) -> Tensor:
-    loss = objective(model.eval())
-    gradients = torch.autograd.grad(
-        loss, [p for p in model.parameters() if p.requires_grad], materialize_grads=True
-    )
-    return torch.cat([part.detach().flatten() for part in (loss, *gradients)])
+    trained, parts = [p for p in model.parameters() if p.requires_grad], []
+    for training in (False, True):
+        torch.default_generator.manual_seed(0)
+        loss = objective(model.train(training))
+        parts += [loss, *torch.autograd.grad(loss, trained, materialize_grads=True)]
+    return torch.cat([part.detach().flatten() for part in parts])
 
 
 def _store_channels_last(model: nn.Module, _: Objective) -> None:

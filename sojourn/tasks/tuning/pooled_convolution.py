@@ -55,20 +55,24 @@ class _Pending(Tensor):
     deferral: Deferral
     images: Tensor
     rectified: bool
+    with_gradient: bool
     computed: Tensor | None
 
     @classmethod
     def of(cls, deferral: Deferral, images: Tensor, rectified: bool) -> "_Pending":
         pending = _NOTHING.as_subclass(cls)
         vars(pending).update(deferral=deferral, images=images, rectified=rectified, computed=None)
+        pending.with_gradient = torch.is_grad_enabled()
         return pending
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        first, kwargs = args[0] if args else None, kwargs or {}
-        if isinstance(first, cls) and first.computed is None:
+        first: Any = args[0] if args else None
+        kwargs = kwargs or {}
+        is_open = isinstance(first, cls) and first.computed is None
+        if is_open and first.with_gradient == torch.is_grad_enabled():
             if func in _RELUS and kwargs.get("inplace"):
                 first.rectified = True
                 return first
@@ -82,8 +86,9 @@ class _Pending(Tensor):
 
     def compute(self) -> Tensor:
         if self.computed is None:
-            outputs = self.deferral.plain(self.images)
-            self.computed = outputs.relu() if self.rectified else outputs
+            with torch.set_grad_enabled(self.with_gradient):  # as where the layer was called
+                outputs = self.deferral.plain(self.images)
+                self.computed = outputs.relu() if self.rectified else outputs
         return self.computed
 
 
