@@ -131,7 +131,10 @@ def measure(out, values, least_s=0, most_s=GIVE_UP_S):
 
 
 def search(out, fixed, axes):
-    """One pass over the axes on one seed: nine settings. The best three meet a second seed."""
+    """One pass over the axes on one seed, and on past an axis's end while that helps.
+
+    The best three settings then meet a second seed.
+    """
 
     def cost_s(values, seed, most_s):
         found = measure(out, values | {"seed": seed, "evaluate-on": "validation"}, 0, most_s)
@@ -139,14 +142,23 @@ def search(out, fixed, axes):
 
     best = fixed | {key: values[0] for key, values in axes.items()}
     tried = [(cost_s(best, TUNING_SEEDS[0], 300), best)]
+
+    def wins(values):
+        most_s = min(300, round(1.2 * tried[0][0]))  # past that it has lost anyway
+        tried.append((cost_s(values, TUNING_SEEDS[0], most_s), values))
+        tried.sort(key=lambda each: each[0])
+        return tried[0][1] is values
+
     for key, values in axes.items():
-        for value in values[1:]:
-            most_s = min(300, round(1.2 * tried[0][0]))  # past that it has lost anyway
-            tried.append(
-                (cost_s(best | {key: value}, TUNING_SEEDS[0], most_s), best | {key: value})
-            )
-            tried.sort(key=lambda each: each[0])
         best = tried[0][1]
+        for value in values[1:]:
+            wins(best | {key: value})
+    for key in (key for key in axes if key in (RATE, EPOCHS, DEADLINE)):
+        values, value = [each for each in axes[key] if each != "auto"], tried[0][1][key]
+        factor = {max(values): 1.5, min(values): 1 / 1.5}.get(value)
+        while factor and (further := type(value)(round(value * factor, 3))) not in (0, value):
+            if not wins(tried[0][1] | {key: (value := further)}):
+                break
     most_s = min(300, round(2 * tried[0][0]))
     return min(tried[:3], key=lambda each: each[0] + cost_s(each[1], TUNING_SEEDS[1], most_s))[1]
 

@@ -17,8 +17,9 @@ TUNED: dict[str, Any] = {
 }
 TUNED_PRIVATE: dict[str, Any] = {
     "round.growth": "constant",
-    "train.logit-adjustment": 1.0,
+    "train.learning-rate": 0.1,
     "strategy.amplification": "none",
+    "strategy.server-momentum": 0.5,
 }
 RADIO: dict[str, Any] = {
     "traffic.source": "highway",

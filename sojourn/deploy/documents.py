@@ -34,7 +34,7 @@ def check_task(name: str) -> None:
         raise InputError("The radio task plays a simulated road, so it cannot be deployed.")
     if name not in NAMED_TASKS and not is_reference(name):
         raise InputError(
-            "On real nodes, task.name is module:attribute, whose test and validation data are public."
+            "On real nodes, task.name is module:attribute, with public test and validation data."
         )
 
 
