@@ -221,7 +221,8 @@ class StrategySettings(Section):
     )
     recipe: Annotated[Literal["tuned", "paper"] | None, AnyCase] = setting(
         None,
-        "Which [defaults](#defaults-that-depend-on-others) go with it. Auto is `tuned` for `avfl`",
+        "Which [defaults](#defaults-that-depend-on-others) go with it: `tuned` or `paper`. "
+        "Auto is `tuned` for `avfl` on a built-in data set",
     )
     options: str = setting("", "Further arguments of its constructor, as `eta=0.01, tau=1e-3`")
     amplification: Annotated[Literal["scheduled", "none", "sqrt", "full"], AnyCase] = setting(

@@ -5,6 +5,7 @@ from typing import Any
 from sojourn.config import Config
 
 RADIO_TASK = "radio"
+DATA_SETS = ("fashion-mnist-sample", "fashion-mnist", "emnist", "cifar10")
 
 TUNED: dict[str, Any] = {
     "rounds": 100,
@@ -42,7 +43,9 @@ def implied(config: Config) -> dict[str, Any]:
     if config.task.name == RADIO_TASK:
         placed = config.roadside.positions or config.roadside.table
         return RADIO | ({"roadside.units": 1} if placed else {})
-    usual = "tuned" if config.strategy.name.lower() == "avfl" else "paper"
+    # Nothing was tuned on users' own tasks, so those have to ask.
+    is_ours = config.strategy.name.lower() == "avfl" and config.task.name in DATA_SETS
+    usual = "tuned" if is_ours else "paper"
     if (config.strategy.recipe or usual) == "paper":
         return {}
     return TUNED_PRIVATE if config.privacy.enabled else TUNED

@@ -15,7 +15,6 @@ from sojourn import recipes
 from sojourn.config import Config, Section
 from sojourn.errors import InputError
 from sojourn.plugins import anchor, is_reference
-from sojourn.recipes import RADIO_TASK
 
 Scalar = bool | int | float | str
 Settings = Config | Mapping[str, Any] | str | PathLike[str] | None
@@ -24,7 +23,7 @@ FORMAT = 2
 _APP_TABLE, _COMPARE = "tool.flwr.app.config.", "compare."
 AUTO = "auto"  # TOML and Flower's run config have no null
 NAMED_TRAFFIC = ("grid", "highway", "parked")
-NAMED_TASKS = ("fashion-mnist-sample", "fashion-mnist", "emnist", "cifar10", RADIO_TASK)
+NAMED_TASKS = (*recipes.DATA_SETS, recipes.RADIO_TASK)
 TRACI_SCHEME = "traci://"
 PATH_KEYS = (
     *("out", "task.name", "task.path", "traffic.source", "roadside.table", "radio.policy"),

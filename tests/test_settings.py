@@ -3,6 +3,7 @@ import pytest
 from scripts.generate import ROOT, generated
 from sojourn import Config, settings
 from sojourn.errors import InputError
+from sojourn.server import comparison
 
 
 def test_set_takes_bare_strings():
@@ -49,3 +50,34 @@ def test_the_flower_app_has_the_default_settings():
 def test_generated_files_are_current():
     for name, text in generated().items():
         assert (ROOT / name).read_text(encoding="utf-8") == text, "run: make generate"
+
+
+def test_defaults_follow_the_strategy_even_after_a_first_load():
+    tuned = settings.load({"privacy.enabled": False, "train.learning-rate": 0.3})
+    assert (tuned.train.batch_size, tuned.round.deadline) == (16, None)
+    for change in ({"strategy.name": "fedavg"}, {"strategy.recipe": "paper"}, {"task.name": "a:b"}):
+        plain = settings.load(tuned, change)
+        assert (plain.train.batch_size, plain.round.deadline, plain.rounds) == (64, 30, 30)
+        assert (plain.train.logit_adjustment, plain.train.learning_rate) == (0, 0.3)
+
+
+def test_a_configuration_of_format_1_keeps_the_papers_defaults(tmp_path):
+    (tmp_path / "config.toml").write_text("format = 1\nprivacy.enabled = false")
+    assert settings.load(tmp_path / "config.toml").train.logit_adjustment == 0
+
+
+def test_the_stored_winner_is_the_default():
+    stored = settings.load(ROOT / "experiments/headline/sojourn.toml")
+    world = {
+        k: v
+        for k, v in settings.given(stored).items()
+        if k.split(".")[0] not in ("train", "round", "rounds", "strategy")
+    }
+    assert settings.dump(stored) == settings.dump(settings.load(world))
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/**/*.toml")), ids=lambda p: p.name)
+def test_every_experiments_settings_are_valid(path, tmp_path):
+    assert comparison.plan(
+        settings.load(path), settings.read_comparison(path) or {"rounds": [1]}, 1, tmp_path
+    )

@@ -19,6 +19,7 @@ from sojourn.scheduler.clairvoyant import shortest_round_s
 from sojourn.scheduler.objective import jain_index, round_worth
 from sojourn.scheduler.tracks import Tracks
 from sojourn.scheduler.wdr import LearnedPredictor
+from sojourn.server.assembly import with_deadline
 
 CLAIRVOYANT = "clairvoyant"
 YARDSTICKS = ("planner", CLAIRVOYANT)
@@ -104,7 +105,7 @@ def clairvoyant(config: Config, burden: Burden) -> Figures:
 def worlds(config: Config, seeds: int) -> Iterator[tuple[Config, Burden]]:
     for seed in range(config.seed, config.seed + seeds):
         workload = Supervised(settings.load(config, {"seed": seed}))
-        yield workload.config, Burden.of(workload)
+        yield with_deadline(workload.config, workload), Burden.of(workload)
 
 
 def compare(

@@ -152,6 +152,7 @@ class Run(ABC):
     def _round(self) -> tuple[dict[str, Any], str | None]:
         config, strategy, dispatcher = self.config, self._strategy, self._strategy.dispatcher
         number = self._rounds = self._rounds + 1
+        self._fit_deadline()
         with one_thread():
             arrays, _ = strategy.train_round(number, self._arrays, ConfigRecord(), self._grid)
         if arrays is not None:
@@ -173,6 +174,13 @@ class Run(ABC):
         }
         self._journal.add_round(row, dispatcher.finished)
         return row, stop_reason
+
+    def _fit_deadline(self) -> None:
+        """On a thin road, a masked round needs time for enough vehicles to come by."""
+        masks, short_s = self.config.secure_aggregation, assembly.deadline_s(self._world)
+        if masks.enabled and self.config.round.deadline is None:
+            is_thin = len(self._grid.statuses()) < 2 * masks.min_cohort
+            self._inner.deadline_s = max(short_s, assembly.LONGEST_S) if is_thin else short_s
 
     def _stop_reason(self, model_changed: bool) -> str | None:
         if self._grid.ended or self._rounds == self.config.rounds:

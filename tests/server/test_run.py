@@ -4,12 +4,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import sumo
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 from safetensors.numpy import load_file
 
 from sojourn import settings, simulate
+from sojourn.client.supervised import Supervised
 from sojourn.errors import InputError, RunFailedError
 from sojourn.simulation.traffic import programs
-from tests.stage import OPEN, run, table
+from tests.stage import OPEN, QUICK, run, table
 
 OWN_TASK = """
 import os, torch
@@ -40,7 +42,7 @@ def own_task(folder, fault="pass", first="(x, y)", inputs=2):
 
 
 def test_a_run_learns_and_its_folder_adds_up(tmp_path):
-    summary = run(tmp_path, rounds=8, train__epochs=5, round__vehicles=10)
+    summary = run(tmp_path, rounds=8, train__epochs=5, round__vehicles=10, strategy__recipe="paper")
     saved = json.loads((tmp_path / "summary.json").read_text())
     rounds, attempts = table(tmp_path / "rounds.csv"), table(tmp_path / "attempts.csv")
     assert saved["accuracy"] == summary.accuracy == float(rounds[-1]["accuracy"]) > 0.35
@@ -50,12 +52,15 @@ def test_a_run_learns_and_its_folder_adds_up(tmp_path):
     assert [row["delivered"] for row in rounds] == ["6", "7", "8", "9", "10", "10", "10", "10"]
 
 
-def test_one_seed_gives_one_model_with_any_workers_and_from_its_saved_configuration(tmp_path):
-    run(tmp_path / "a", workers=1)
+@pytest.mark.parametrize("strategy", ["avfl", "port"])  # for which idle workers compute ahead
+def test_one_seed_gives_one_model_with_any_workers_and_from_its_saved_configuration(
+    tmp_path, strategy
+):
+    run(tmp_path / "a", workers=1, strategy__name=strategy)
     simulate(
         {**settings.read_file(tmp_path / "a/config.toml"), "workers": 2, "out": tmp_path / "b"}
     )
-    run(tmp_path / "c", seed=1)
+    run(tmp_path / "c", seed=1, strategy__name=strategy)
     for name in ("model.safetensors", "attempts.csv"):
         a, b, c = ((tmp_path / folder / name).read_bytes() for folder in "abc")
         assert a == b != c
@@ -199,3 +204,26 @@ def test_the_motion_example_beats_standing_still_by_far(tmp_path):
         OPEN | {"task.name": f"{example}:build", "fleet.size": 50, "rounds": 6, "out": tmp_path}
     )
     assert summary.metrics["miss_m"] < 5  # vehicles move 20 m in that time
+
+
+def test_a_masked_round_waits_longer_on_a_thin_road(tmp_path):
+    thin = {"traffic__source": "highway", "traffic__density": 1.2, "rounds": 3}
+    assert run(tmp_path, secure_aggregation__enabled=True, **thin).delivered >= 5
+
+
+def test_logit_adjustment_keeps_a_label_that_no_vehicle_of_the_round_has():
+    config = settings.load(QUICK, {"task.dirichlet-alpha": 0.01, "task.model": "linear"})
+    falls = []
+    for strength in (0, 1):
+        workload = Supervised(settings.load(config, {"train.logit-adjustment": strength}))
+        vehicle = int(workload.examples.argmax())
+        absent, bias = workload.task.label_counts[vehicle] == 0, workload.model[-1].bias
+        before = bias.detach().clone()
+        context = Context(
+            0, 0, {"partition-id": vehicle, "sojourn-simulated": True}, RecordDict(), {}
+        )
+        message = Message(RecordDict({"config": ConfigRecord({"assigned-steps": 1})}), 0, "train")
+        workload.train(message, context, np.random.default_rng(0))
+        falls.append((before - bias.detach())[absent].sum())
+        assert not workload.model._forward_hooks
+    assert 0 < falls[1] < falls[0] / 10
