@@ -25,7 +25,7 @@ import tomli_w
 import torch
 
 import sojourn
-from sojourn import settings
+from sojourn import recipes, settings
 from sojourn.report.comparison_page import interval
 
 STORED = Path(__file__).parent / "headline"
@@ -60,14 +60,15 @@ AXES = {
     "port": WHOLE | {OPTIONS: [f"buffer_size={size}" for size in (10, 5, 15)]},
 }
 OURS = {
-    RATE: [0.05, 0.03, 0.08],
+    RATE: [0.06, 0.04, 0.08],
     SERVER_MOMENTUM: [0.6, 0.45, 0.72],
-    DEADLINE: ["auto", 2.4, 5.0],
-    MOMENTUM: [0.5, 0.0, 0.8],
+    DEADLINE: ["auto", 2.0, 4.0],
+    MOMENTUM: [0.7, 0.5, 0.8],
 }
 ABLATIONS = {
     "all of it": {},
     "no logit adjustment": {"train.logit-adjustment": 0},
+    "weighed by all its data": {"train.count-seen": False},
     "no server momentum": {SERVER_MOMENTUM: 0},
     "batches of 64": {"train.batch-size": 64, RATE: 0.1},
     "a deadline of 30 s": {DEADLINE: 30},
@@ -81,7 +82,7 @@ ABLATIONS = {
     },
     "every vehicle in coverage": {"round.vehicles": 60},
     "messages that cost nothing": {
-        **{"radio.overhead-s": 0, "radio.bandwidth-mhz": 2000, DEADLINE: 3.3},
+        **{"radio.overhead-s": 0, "radio.bandwidth-mhz": 2000, DEADLINE: 2.6},
         **{"radio.vehicle-min-mhz": 200, "radio.vehicle-max-mhz": 200, "radio.unit-dbm": 60},
         **{"radio.vehicle-min-dbm": 50, "radio.vehicle-max-dbm": 50},
     },
@@ -174,7 +175,8 @@ def tune_rival(out, name):
         DEADLINE: [plain[DEADLINE] * factor for factor in (1, 0.6, 1.5)],
         "scheduler.name": ["greedy", "mamba", plain["scheduler.name"]],
     }
-    store(STORED / "with-tricks" / f"{name}.toml", search(out, plain | TRICKS, axes))
+    tricked = search(out, plain | TRICKS, axes) | {"train.count-seen": True}
+    store(STORED / "with-tricks" / f"{name}.toml", tricked)
 
 
 def store(path, values):
@@ -186,7 +188,9 @@ def tune(out, pool):
     ours = pool.submit(search, out, {}, OURS)
     for rival in [pool.submit(tune_rival, out, name) for name in AXES]:
         rival.result()
-    print("The search's choice for Sojourn:", ours.result())
+    print("The search's choice for Sojourn, from its defaults:", ours.result())
+    defaults = settings.dump(settings.load(WORLD))
+    store(STORED / "sojourn.toml", {key: defaults[key] for key in recipes.TUNED})
 
 
 def table(out, pool, cases):

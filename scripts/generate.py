@@ -28,7 +28,9 @@ def generated() -> dict[str, str]:
     rows.append(DEPENDENT_HEAD)
     for key in recipes.KEYS:
         cells = (
-            f"`{each[key] or ('auto' if each[key] is None else 0)}`" if key in each else ""
+            f"`{str(each[key]).lower().replace('none', 'none' if each[key] else 'auto')}`"
+            if key in each
+            else ""
             for each in recipes.ALL
         )
         rows.append(f"| `{key}` | {' | '.join(cells)} |\n")

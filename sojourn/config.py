@@ -208,6 +208,9 @@ class TrainSettings(Section):
     batch_size: int = setting(64, "Largest batch; an epoch is cut into even ones", ge=1)
     learning_rate: float = setting(0.05, "Of local SGD; for `radio`, of Adam", gt=0)
     momentum: float = setting(0.5, "Of local SGD", ge=0, lt=1)
+    count_seen: bool = setting(
+        False, "Without DP, weigh an update by the examples that it saw, and not all its vehicle's"
+    )
     logit_adjustment: float = setting(
         0.0, "How far a vehicle discounts its own mix of labels; 1 is in full", ge=0, le=2
     )

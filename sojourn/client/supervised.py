@@ -126,7 +126,10 @@ class Supervised(Workload):
                 metrics[records.EXAMPLES] = account.examples
             else:
                 metrics[records.LOSS] = turn.train(steps, int(self.epoch_steps[vehicle]), random)
-                metrics[records.EXAMPLES] = len(self.data[vehicle])
+                epochs = (
+                    steps / int(self.epoch_steps[vehicle]) if self.config.train.count_seen else 1
+                )
+                metrics[records.EXAMPLES] = math.ceil(min(epochs, 1) * len(self.data[vehicle]))
         metrics[records.STEPS] = steps
         if HeterogeneityMeasure.from_config(config_of(message)):
             metrics |= self._dhm_terms(vehicle, ledger)

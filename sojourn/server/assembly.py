@@ -38,7 +38,7 @@ STRATEGIES: dict[str, type[Scheduled]] = {
     "port": strategies.Port,
 }
 UPDATE_RANGE = 16.0
-ROUND_STEPS, ROUND_TRANSFERS, LONGEST_S = 30, 4, 30.0  # of an auto deadline
+ROUND_STEPS, ROUND_TRANSFERS, LONGEST_S = 24, 4, 30.0  # of an auto deadline
 # Sampling arguments under which a Flower strategy takes all of the scheduler's choice.
 _TAKE_ALL = {"fraction_train": 1.0, "min_train_nodes": 1, "min_available_nodes": 1}
 

@@ -219,11 +219,25 @@ def test_logit_adjustment_keeps_a_label_that_no_vehicle_of_the_round_has():
         vehicle = int(workload.examples.argmax())
         absent, bias = workload.task.label_counts[vehicle] == 0, workload.model[-1].bias
         before = bias.detach().clone()
-        context = Context(
-            0, 0, {"partition-id": vehicle, "sojourn-simulated": True}, RecordDict(), {}
-        )
-        message = Message(RecordDict({"config": ConfigRecord({"assigned-steps": 1})}), 0, "train")
-        workload.train(message, context, np.random.default_rng(0))
+        train(workload, vehicle, 1)
         falls.append((before - bias.detach())[absent].sum())
         assert not workload.model._forward_hooks
     assert 0 < falls[1] < falls[0] / 10
+
+
+@pytest.mark.parametrize(("steps", "examples"), [(2, 32), (20, 96)])
+def test_an_update_is_weighed_by_the_examples_that_it_saw(steps, examples):
+    changes = {
+        "task.partition": "iid",
+        "task.validation": 0.04,
+        "task.model": "linear",
+        "train.epochs": 5,
+    }
+    workload = Supervised(settings.load(QUICK, changes))
+    assert train(workload, 0, steps)["num-examples"] == examples  # it holds 96, in batches of 16
+
+
+def train(workload, vehicle, steps):
+    context = Context(0, 0, {"partition-id": vehicle, "sojourn-simulated": True}, RecordDict(), {})
+    message = Message(RecordDict({"config": ConfigRecord({"assigned-steps": steps})}), 0, "train")
+    return workload.train(message, context, np.random.default_rng(0))
