@@ -172,7 +172,7 @@ def tune_rival(out, name):
     axes = {
         RATE: [plain[RATE] * factor for factor in (0.5, 0.25, 1)],
         SERVER_MOMENTUM: [0.0, 0.3, 0.6],
-        DEADLINE: [plain[DEADLINE] * factor for factor in (1, 0.6, 1.5)],
+        DEADLINE: [round(plain[DEADLINE] * factor, 2) for factor in (1, 0.6, 1.5)],
         "scheduler.name": ["greedy", "mamba", plain["scheduler.name"]],
     }
     tricked = search(out, plain | TRICKS, axes) | {"train.count-seen": True}
@@ -233,29 +233,31 @@ def ablate(out, pool):
 
 
 def others(out, pool):
+    def best_of(tried):
+        own = {"seed": TUNING_SEEDS[0], "evaluate-on": "validation"}
+        found = [pool.submit(measure, out, values | own, FINAL_AT_S) for values in tried]
+        print("Tuned:", best := tried[int(np.argmax([each.result()["final"] for each in found]))])
+        return best
+
     private = {"privacy.enabled": True, "secure-aggregation.enabled": True}
-    # FedAvg spends the same budget over the rounds that fit in the time.
     fedavg = private | {
         "strategy.name": "fedavg",
         "scheduler.name": "random",
         "round.growth": "constant",
     }
-    tried = [
-        fedavg | {RATE: rate, EPOCHS: epochs, "rounds": rounds}
-        for rate in (0.1, 0.3, 0.9)
-        for epochs, rounds in ((1, 30), (2, 15), (5, 10))
-    ]
-    own = {"seed": TUNING_SEEDS[0], "evaluate-on": "validation"}
-    found = [pool.submit(measure, out, values | own, FINAL_AT_S) for values in tried]
-    best = tried[int(np.argmax([each.result()["final"] for each in found]))]
-    print("Private FedAvg, tuned:", best)
-    parked = {"traffic.source": "parked"}
+    # It spends the same budget over about the rounds that fit in the time.
+    lengths = [{EPOCHS: epochs, "rounds": rounds} for epochs, rounds in ((1, 30), (2, 15), (5, 10))]
+    parked = RIVAL | {"strategy.name": "fedavg", "traffic.source": "parked"}
     cases = {
         "private": private,
         "private fedavg": fedavg,
-        "private fedavg, tuned": best,
-        "parked": parked,
-        "parked fedavg": settings.read_file(STORED / "fedavg.toml") | parked,
+        "private fedavg, tuned": best_of(
+            [fedavg | {RATE: r} | each for r in (0.1, 0.3, 0.9, 2.7) for each in lengths]
+        ),
+        "parked": {"traffic.source": "parked"},
+        "parked fedavg, tuned": best_of(
+            [parked | {RATE: r, EPOCHS: e} for r in (0.05, 0.1, 0.2) for e in (1, 2)]
+        ),
     }
     table(out, pool, {name: (values, FINAL_AT_S) for name, values in cases.items()})
 
