@@ -220,7 +220,9 @@ def spread(values, digits):
 
 def race(out, pool, traffic="highway"):
     final_s, cases = FINAL_AT_S if traffic == "highway" else 0, {}
-    for path in sorted(STORED.rglob("*.toml"), key=lambda path: (path.parent, path.stem)):
+    for path in sorted(
+        STORED.glob("**/*.toml" if final_s else "*.toml"), key=lambda path: (path.parent, path.stem)
+    ):
         values = settings.read_file(path) | {"traffic.source": traffic}
         name = str(path.relative_to(STORED).with_suffix(""))
         cases[name] = values, final_s if path.parent == STORED else 0
@@ -229,7 +231,10 @@ def race(out, pool, traffic="highway"):
 
 
 def ablate(out, pool):
-    table(out, pool, {name: (changes, 0) for name, changes in ABLATIONS.items()})
+    cases = {name: (changes, 0) for name, changes in ABLATIONS.items()}
+    table(
+        out, pool, cases | {"no logit adjustment": (ABLATIONS["no logit adjustment"], FINAL_AT_S)}
+    )
 
 
 def others(out, pool):

@@ -34,6 +34,7 @@ class HalfDriveOff(AVFL):
 
 def run(settings: dict) -> tuple[float, set]:
     """The final accuracy in percent, and who delivered in which round."""
+    settings = settings | {"strategy.recipe": "paper"}
     with tempfile.TemporaryDirectory() as out:
         accuracy = simulate(settings | {"out": out, "evaluate-every": 0, "report": False}).accuracy
         attempts = csv.DictReader(Path(out, "attempts.csv").read_text().splitlines())
