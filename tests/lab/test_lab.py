@@ -22,9 +22,12 @@ SMALL = settings.load(
 
 
 def test_a_dry_run_keeps_the_time_of_a_real_one(tmp_path):
-    summary = run(tmp_path, traffic__source="highway", rounds=3)
+    summary = run(tmp_path, traffic__source="highway", rounds=3, strategy__recipe="paper")
     ((config, burden),) = evaluation.worlds(
-        settings.load(QUICK, {"traffic.source": "highway", "rounds": 3}), 1
+        settings.load(
+            QUICK, {"traffic.source": "highway", "rounds": 3, "strategy.recipe": "paper"}
+        ),
+        1,
     )
     rounds = list(DryRun(config, burden).rounds())
     assert rounds[-1].start_s + rounds[-1].round_s == pytest.approx(summary.virtual_s, rel=1e-3)
