@@ -1,7 +1,7 @@
 """A round on real Flower processes: Sojourn beside stock FedAvg with an Opacus client, on the same
 nodes, and beside its own simulation. It needs what tests/deploy/engine.py needs.
 
-    python -m benchmarks.deployment
+    PYTHONPATH=. python benchmarks/deployment.py
 """
 
 import json

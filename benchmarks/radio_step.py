@@ -1,6 +1,6 @@
 """A step of the radio environment against the plain loops that its tests check it with.
 
-python -m benchmarks.radio_step
+PYTHONPATH=. python benchmarks/radio_step.py
 """
 
 import time
