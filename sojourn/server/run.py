@@ -94,6 +94,7 @@ class Run(ABC):
         keep_freed_memory()
         with contextlib.ExitStack() as stack:
             stack.callback(forget_workload)
+            gc.collect()  # or an earlier run's cycles would be frozen too, and never freed
             gc.freeze()  # torch's objects alone take a full collection 70 ms
             stack.callback(gc.unfreeze)
             grid = self._grid = self._open(workers, stack)

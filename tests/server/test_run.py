@@ -1,4 +1,5 @@
 import json
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from safetensors.numpy import load_file
 
 from sojourn import settings, simulate
+from sojourn.client import loaded
 from sojourn.client.supervised import Supervised
 from sojourn.errors import InputError, RunFailedError
 from sojourn.simulation.traffic import programs
@@ -241,3 +243,12 @@ def train(workload, vehicle, steps):
     context = Context(0, 0, {"partition-id": vehicle, "sojourn-simulated": True}, RecordDict(), {})
     message = Message(RecordDict({"config": ConfigRecord({"assigned-steps": steps})}), 0, "train")
     return workload.train(message, context, np.random.default_rng(0))
+
+
+def test_a_run_frees_the_one_before(tmp_path):
+    first = []
+    simulate(
+        QUICK | {"out": tmp_path / "a"}, lambda _: first.append(weakref.ref(loaded._loaded[0][1]))
+    )
+    run(tmp_path / "b")
+    assert first[0]() is None
