@@ -107,9 +107,6 @@ class Engine(contextlib.AbstractContextManager):
             "/dev",
             "--clearenv",
         ]
-        for path in IMAGE | {"/bin", "/sbin", "/lib", "/lib64"}:
-            sandbox += [*_parents(path), "--ro-bind-try", path, path]
-        sandbox += ["--ro-bind", self.scratch / "hosts", "/etc/hosts"]
         scratch = {"type": "volume", "source": f"{name}-tmp", "target": "/tmp"}
         for mount in (scratch, *service.get("volumes", ())):
             source = Path(mount["source"])
@@ -118,6 +115,10 @@ class Engine(contextlib.AbstractContextManager):
                 source.chmod(0o1777)
             kind = "--ro-bind" if mount.get("read_only") else "--bind"
             sandbox += [*_parents(mount["target"]), kind, source, mount["target"]]
+        # After the volumes, since the checkout may lie in /tmp.
+        for path in IMAGE | {"/bin", "/sbin", "/lib", "/lib64"}:
+            sandbox += [*_parents(path), "--ro-bind-try", path, path]
+        sandbox += ["--ro-bind", self.scratch / "hosts", "/etc/hosts"]
         image = {
             "PATH": SEARCHED,
             "PYTHONUNBUFFERED": "1",
