@@ -99,7 +99,8 @@ class Reader:
         elif "state_dict" in state:
             owner.load_state_dict(self.value(state["state_dict"]))
         else:
-            for name in owner.SAVED:
+            # What an earlier release did not save keeps the value that it starts with.
+            for name in filter(state["parts"].__contains__, owner.SAVED):
                 setattr(owner, name, self.restore(getattr(owner, name), state["parts"][name]))
         return owner
 

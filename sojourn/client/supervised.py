@@ -1,6 +1,5 @@
 """Supervised learning: each vehicle trains the task's model on its own examples."""
 
-import copy
 import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,11 +14,11 @@ from sojourn.client import training
 from sojourn.client.guard import privacy_guard_mod
 from sojourn.client.multiplex import is_simulated
 from sojourn.client.node import vault_of
+from sojourn.client.private_model import make_private
 from sojourn.client.workload import Workload, device_of
 from sojourn.config import Config
 from sojourn.errors import InputError, RefusedError
 from sojourn.fleet import Assignment, config_of
-from sojourn.plugins import describe
 from sojourn.privacy.budget import Budget, fair_turns
 from sojourn.privacy.ledger import Ledger, noisy_histogram
 from sojourn.privacy.noise import SeededNoise, noise_for
@@ -47,7 +46,7 @@ class Supervised(Workload):
                 f"fleet.size is {config.fleet.size}, but the task has {len(self.data)} vehicles."
             )
         self.config = settings.load(config, {"fleet.size": len(self.data)})
-        self.converted = self._make_private() if config.privacy.enabled else []
+        self.converted = make_private(self.task) if config.privacy.enabled else []
         self.relative_cost = cost.relative_to_lenet(self.model, self.data[0])
         inputs, targets = self.task.test.batch(np.arange(4) % len(self.task.test))
         fuse = self.device.type == "cpu" and not config.privacy.enabled
@@ -165,22 +164,3 @@ class Supervised(Workload):
     def histogram_stream(self, vehicle: int) -> np.random.Generator:
         """Beacon and ledger both draw from this, so that a histogram is released only once."""
         return stream(self.config.seed, "histogram", vehicle)
-
-    def _make_private(self) -> list[str]:
-        from sojourn.privacy import clipping, conversion  # Opacus takes a second to import
-
-        inputs, targets = self.task.test.batch(np.arange(3) % len(self.task.test))
-        try:
-            with torch.random.fork_rng(devices=[]):
-                converted = conversion.convert(self.model)
-                conversion.check(self.model)
-                trial = copy.deepcopy(self.model)
-                if conversion.mixes_samples(trial, inputs):
-                    raise ValueError("one sample's output depends on the others in its batch")
-                clipping.clipped_sum(trial, self.task.loss, inputs, targets, 1.0)
-        except Exception as error:
-            raise InputError(
-                f"DP-SGD cannot train this task ({describe(error)}). "
-                "Change its model, or set privacy.enabled=false."
-            ) from error
-        return converted
