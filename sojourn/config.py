@@ -75,7 +75,8 @@ class FleetSettings(Section):
     )
     declared_examples: int | None = setting(
         None,
-        "The data size that private vehicles make public. In a simulation, auto is the true one",
+        "The data size that private vehicles make public. In a simulation, auto is the fleet's "
+        "noised mean, or with `privacy.seeded` each vehicle's true size",
         ge=1,
     )
     sample_sigma: float = setting(0.8, "σ of that log-normal time across vehicles", ge=0, le=5)
@@ -224,8 +225,8 @@ class StrategySettings(Section):
     )
     recipe: Annotated[Literal["tuned", "paper"] | None, AnyCase] = setting(
         None,
-        "Which [defaults](#defaults-that-depend-on-others) go with it: `tuned` or `paper`. "
-        "Auto is `tuned` for `avfl` on a built-in data set",
+        "Which [defaults](#defaults-that-depend-on-others) apply, for any strategy: `tuned` or "
+        "`paper`. Auto is `tuned` on a built-in data set",
     )
     options: str = setting("", "Further arguments of its constructor, as `eta=0.01, tau=1e-3`")
     amplification: Annotated[Literal["scheduled", "none", "sqrt", "full"], AnyCase] = setting(
@@ -261,6 +262,11 @@ class PrivacySettings(Section):
     turns: int | None = setting(
         None, "Full turns that a budget is spread over. Auto is a little above a fair share", ge=1
     )
+    seeded: bool | None = setting(
+        None,
+        "Draw a simulation's noise from `seed`, so that the run repeats but protects nothing. "
+        "Auto is true only for built-in public data",
+    )
 
 
 class SecureAggregationSettings(Section):
@@ -274,6 +280,12 @@ class Config(Section):
         0, "Seeds the data, the fleet, the channel and generated traffic", ge=0, lt=2**31
     )
     rounds: int = setting(30, "Rounds to run", ge=1)
+    until_s: float | None = setting(
+        None,
+        "End at this virtual time instead. `rounds` then only plans the cohort's growth and the "
+        "privacy budget",
+        gt=0,
+    )
     workers: int | None = setting(
         None, "Training processes of `sojourn run`. Auto is one a core", ge=1, le=1024
     )

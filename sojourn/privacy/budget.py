@@ -4,6 +4,7 @@ import bisect
 import math
 import warnings
 from dataclasses import dataclass, replace
+from decimal import ROUND_CEILING, Decimal
 from functools import lru_cache
 
 from sojourn.errors import InputError
@@ -16,6 +17,18 @@ TURN_SLACK = 1.1  # over a fair share of turns, for lost updates and vehicles th
 
 def fair_turns(rounds: int, cohort: int, vehicles: int) -> int:
     return min(rounds, math.ceil(TURN_SLACK * (rounds * cohort / vehicles)))
+
+
+def rounded_up(epsilon: float) -> str:
+    """Write ε with two decimals, and never as less than it is."""
+    if not math.isfinite(epsilon):
+        return "∞"
+    return str(Decimal(str(epsilon)).quantize(Decimal("0.01"), ROUND_CEILING))
+
+
+def describe_guarantee(epsilon: float, delta: float, unit: str = "record") -> str:
+    """State a guarantee in full, since an ε means nothing without its δ and its unit."""
+    return f"ε ≤ {rounded_up(epsilon)} per {unit} at δ = {delta}"
 
 
 @dataclass(frozen=True)
