@@ -1,9 +1,6 @@
 """A SUMO configuration, made safe to run: it reads the user's files and writes none."""
 
-import gzip
-import hashlib
 import math
-import re
 import subprocess
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -15,12 +12,10 @@ from xml.etree import ElementTree
 from sumolib.miscutils import parseTime
 
 from sojourn.errors import InputError
-from sojourn.simulation.traffic import programs
+from sojourn.simulation.traffic import contents, programs
 
 # None of these changes how vehicles move, and each could change or block what we read.
 _DROPPED_SECTIONS = {"output", "report", "fcd_device", "traci_server"}
-_HEADER = re.compile(rb"<!-- generated on .*?-->", re.DOTALL)  # its date would defeat the cache
-_INCLUDE = re.compile(rb"<include\s+href=[\"']([^\"']+)")
 
 
 @dataclass(frozen=True)
@@ -93,13 +88,8 @@ class Scenario:
 
     def fingerprint(self) -> str:
         """A hash of everything that decides the traffic, and not of where its files lie."""
-        digest = hashlib.sha256(f"{version('eclipse-sumo')} {self.warm_up_s}".encode())
-        for name, value in sorted(self.options.items()):
-            for item in value.split(","):
-                path = self.scratch / unquote(item)
-                content = _content_hash(path) if path.is_file() else item
-                digest.update(f"\n{name}={content}".encode())
-        return digest.hexdigest()[:32]
+        options = contents.options_hash(self.options, self.scratch)
+        return contents.text_hash([version("eclipse-sumo"), str(self.warm_up_s), options])
 
     def _seconds(self, option: str, default: str) -> float:
         text = self.options.get(option, default)
@@ -112,18 +102,3 @@ class Scenario:
 def frame_period_s(step_length_s: float) -> float:
     """The whole number of SUMO steps that first reaches a second."""
     return round(step_length_s * math.ceil(round(1 / step_length_s, 6)), 3)
-
-
-def _content_hash(path: Path, parents: tuple[Path, ...] = ()) -> str:
-    content = path.read_bytes()
-    if path.suffix == ".gz":
-        try:
-            content = gzip.decompress(content)
-        except (OSError, EOFError) as error:
-            raise InputError(f"{path} is damaged: {error}.") from None
-    digest = hashlib.sha256(_HEADER.sub(b"", content, count=1))
-    for name in _INCLUDE.findall(content):
-        included = (path.parent / name.decode()).resolve()
-        if included.is_file() and included not in parents:
-            digest.update(_content_hash(included, (*parents, included)).encode())
-    return digest.hexdigest()

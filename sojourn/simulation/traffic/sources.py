@@ -15,7 +15,16 @@ from sojourn.config import Config, TrafficSettings
 from sojourn.errors import InputError
 from sojourn.seeds import stream
 from sojourn.settings import TRACI_SCHEME
-from sojourn.simulation.traffic import cache, demand, generated, kinds, live, networks, recorded
+from sojourn.simulation.traffic import (
+    cache,
+    contents,
+    demand,
+    generated,
+    kinds,
+    live,
+    networks,
+    recorded,
+)
 from sojourn.simulation.traffic.frames import Frame, Traffic
 from sojourn.simulation.traffic.scenario import Scenario
 
@@ -51,11 +60,28 @@ def open_traffic(config: Config, resources: contextlib.ExitStack) -> Traffic:
     return replace(traffic, frames=frames, step_s=traffic.step_s / settings.tempo, endless=endless)
 
 
+def digest(config: Config) -> str:
+    """A hash of the contents of all files that the traffic is read from, or "" if there are none.
+
+    It depends neither on where the files lie nor on their age, and it runs and converts nothing.
+    """
+    source = config.traffic.source
+    kind, files = _identify(source)
+    if kind == "sumocfg":
+        return contents.sumocfg_hash(Path(source))
+    return contents.files_hash(Path(source), files) if files else ""
+
+
+def _identify(source: str) -> tuple[str, list[Path]]:
+    """The kind of the source, and its files."""
+    if source.startswith(TRACI_SCHEME):
+        return "traci", []
+    return (source, []) if source in ("parked", *GENERATORS) else kinds.identify(Path(source))
+
+
 def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:
-    settings, files = config.traffic, list[Path]()
-    kind = "traci" if settings.source.startswith(TRACI_SCHEME) else settings.source
-    if kind not in ("traci", "parked", *GENERATORS):
-        kind, files = kinds.identify(Path(settings.source))
+    settings = config.traffic
+    kind, files = _identify(settings.source)
     for name, applies_to in _ONLY_FOR.items():
         if getattr(settings, name) and kind not in applies_to:
             raise InputError(

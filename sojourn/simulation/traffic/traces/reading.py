@@ -1,6 +1,5 @@
 """A trace, converted once and cached by content."""
 
-import hashlib
 import math
 import os
 import tempfile
@@ -11,7 +10,7 @@ import pyarrow as pa
 
 from sojourn.config import TrafficSettings
 from sojourn.errors import InputError
-from sojourn.simulation.traffic import cache
+from sojourn.simulation.traffic import cache, contents
 from sojourn.simulation.traffic.frames import Traffic
 from sojourn.simulation.traffic.traces import conversion, fixes, formats, table_reader
 from sojourn.simulation.traffic.traces.fixes import Nature
@@ -19,14 +18,9 @@ from sojourn.simulation.traffic.traces.fixes import Nature
 
 def open_trace(kind: str, files: list[Path], settings: TrafficSettings, scratch: Path) -> Traffic:
     source = Path(settings.source)
-    digest = hashlib.sha256(
-        repr([kind, settings.columns, kind == "fcd" and settings.duration]).encode()
-    )
-    for file in files:
-        with file.open("rb") as opened:
-            digest.update(hashlib.file_digest(opened, "sha256").digest())
-        digest.update(file.relative_to(source).as_posix().encode())
-    target = cache.folder() / f"{digest.hexdigest()[:32]}.parquet"
+    reading = repr([kind, settings.columns, kind == "fcd" and settings.duration])
+    name = contents.text_hash([reading, contents.files_hash(source, files)])
+    target = cache.folder() / f"{name}.parquet"
     try:
         return conversion.read_frames(target)
     except (OSError, pa.ArrowException):
