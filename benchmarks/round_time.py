@@ -32,6 +32,7 @@ JOB = {
     "traffic.source": "parked",
     "round.growth": "constant",
     "strategy.name": "fedavg",
+    "strategy.recipe": "paper",
     "scheduler.name": "random",
     "train.epochs": 1,
     "train.batch-size": 64,

@@ -38,7 +38,12 @@ WORLD = {
     "privacy.enabled": False,
     "secure-aggregation.enabled": False,
 }
-RIVAL = {"rounds": 100_000, "round.growth": "constant", "scheduler.name": "random"}
+RIVAL = {
+    "rounds": 100_000,
+    "round.growth": "constant",
+    "scheduler.name": "random",
+    "strategy.recipe": "paper",
+}
 TRICKS = {"train.batch-size": 16, "train.logit-adjustment": 1.0, "scheduler.name": "mamba"}
 
 # Each method has four axes of three values. The search starts from the first of each.
@@ -247,6 +252,7 @@ def others(out, pool):
     private = {"privacy.enabled": True, "secure-aggregation.enabled": True}
     fedavg = private | {
         "strategy.name": "fedavg",
+        "strategy.recipe": "paper",
         "scheduler.name": "random",
         "round.growth": "constant",
     }

@@ -187,7 +187,8 @@ class RoundSettings(Section):
     vehicles: int = setting(20, "Updates that close a round, once the cohort is full", ge=1)
     deadline: float | None = setting(
         30.0,
-        "Seconds until a round closes with what it has. `tuned` fits it to task and radio",
+        "Seconds until a round closes with what it has. Auto fits it to task and radio, "
+        "and is 30 for a strategy that takes only finished work",
         gt=0,
     )
     growth: Annotated[Literal["sigmoid", "linear", "constant"], AnyCase] = setting(

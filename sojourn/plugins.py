@@ -1,12 +1,19 @@
 """Users' code, named as `module:attribute` or `file.py:attribute`."""
 
+import ast
+import contextlib
 import functools
 import importlib
+import importlib.util
 import sys
+import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from sojourn.errors import InputError
+
+_imported: dict[Path, bytes] = {}  # users' source files, as this process last imported them
 
 
 def is_reference(name: str) -> bool:
@@ -30,6 +37,7 @@ def load(reference: str, key: str) -> Any:
     try:
         if module.endswith(".py"):
             module = _expose(Path(module))
+        _forget_if_edited(source_files(reference))
         return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
     except Exception as error:
         raise InputError(f"{key}: cannot import {reference}: {describe(error)}") from error
@@ -39,12 +47,66 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
-def _expose(file: Path) -> str:
-    """Put the file's package on the path, as running it would, and return its module's name."""
-    file.stat()
+def source_files(reference: str) -> list[Path]:
+    """The reference's file, and the user's other files that it imports, however indirectly."""
+    module = reference.rpartition(":")[0]
+    if not module.endswith(".py"):
+        spec = importlib.util.find_spec(module)
+        if not (module := (spec and spec.has_location and spec.origin) or ""):
+            return []
+    files = [Path(module).resolve()]
+    roots = [_package_of(files[0])[0], *(Path(folder).resolve() for folder in sys.path)]
+    libraries = map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
+    installed = {Path(folder).resolve() for folder in (*libraries, str(Path(__file__).parent))}
+    for file in files:  # which grows meanwhile
+        for found in _imports_of(file, roots):
+            if found not in files and installed.isdisjoint(found.parents):
+                files.append(found)
+    return files
+
+
+def _imports_of(file: Path, roots: list[Path]) -> Iterator[Path]:
+    """Read, and not run, so that it also finds the imports inside functions."""
+    tree = ast.Module([], [])
+    with contextlib.suppress(SyntaxError, ValueError):  # importing it will say what is wrong
+        tree = ast.parse(file.read_bytes())
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+        for alias in node.names:
+            parts = f"{package}.{alias.name}".strip(".").split(".")
+            for root in file.parents[level - 1 : level] if level else roots:
+                stems = [root.joinpath(*parts[: depth + 1]) for depth in range(len(parts))]
+                paths = [each for s in stems for each in (Path(f"{s}.py"), s / "__init__.py")]
+                if found := [path.resolve() for path in paths if path.is_file()]:
+                    yield from found
+                    break
+
+
+def _forget_if_edited(files: list[Path]) -> None:
+    """Or a second run in one process, as in a notebook, would run the code of the first."""
+    sources = {file: file.read_bytes() for file in files}
+    if any(_imported.get(file, source) != source for file, source in sources.items()):
+        for name, module in list(sys.modules.items()):
+            path = getattr(module, "__dict__", {}).get("__file__")
+            if path and name != "__main__" and Path(path).resolve() in sources:
+                del sys.modules[name]
+    _imported.update(sources)
+
+
+def _package_of(file: Path) -> tuple[Path, list[str]]:
+    """The folder from which a file is imported, and the parts of its module's name."""
     root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
     while (root / "__init__.py").is_file():
         root, parts = root.parent, [root.name, *parts]
+    return root, parts
+
+
+def _expose(file: Path) -> str:
+    """Put the file's package on the path, as running it would, and return its module's name."""
+    file.stat()
+    root, parts = _package_of(file)
     if sys.path[0] != str(root):
         sys.path.insert(0, str(root))
     loaded = getattr(sys.modules.get(parts[0]), "__file__", None)

@@ -6,6 +6,7 @@ from sojourn.config import Config
 
 RADIO_TASK = "radio"
 DATA_SETS = ("fashion-mnist-sample", "fashion-mnist", "emnist", "cifar10")
+NAMED_TRAFFIC = ("grid", "highway", "parked")
 
 TUNED: dict[str, Any] = {
     "rounds": 100,
@@ -46,9 +47,20 @@ def implied(config: Config) -> dict[str, Any]:
     if config.task.name == RADIO_TASK:
         placed = config.roadside.positions or config.roadside.table
         return RADIO | ({"roadside.units": 1} if placed else {})
-    # Nothing was tuned on users' own tasks, so those have to ask.
-    is_ours = config.strategy.name.lower() == "avfl" and config.task.name in DATA_SETS
-    usual = "tuned" if is_ours else "paper"
-    if (config.strategy.recipe or usual) == "paper":
+    if recipe(config) == "paper":
         return {}
     return TUNED_PRIVATE if config.privacy.enabled else TUNED
+
+
+def recipe(config: Config) -> str:
+    """Nothing was tuned on users' own tasks, so those have to ask for `tuned`."""
+    return config.strategy.recipe or ("tuned" if config.task.name in DATA_SETS else "paper")
+
+
+def noise_is_secret(config: Config) -> bool:
+    """Whether a simulation draws its privacy noise from the system, and not from the seed."""
+    # The radio task's data is its traffic.
+    name, source = config.task.name, config.traffic.source
+    is_public = source in NAMED_TRAFFIC if name == RADIO_TASK else name in DATA_SETS
+    seeded = is_public if config.privacy.seeded is None else config.privacy.seeded
+    return config.privacy.enabled and not seeded

@@ -1,5 +1,6 @@
 """A Config from dotted keys, TOML files and `--set`, and back."""
 
+import contextlib
 import difflib
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,10 +20,9 @@ from sojourn.plugins import anchor, is_reference
 Scalar = bool | int | float | str
 Settings = Config | Mapping[str, Any] | str | PathLike[str] | None
 
-FORMAT = 2
+FORMAT = 3
 _APP_TABLE, _COMPARE = "tool.flwr.app.config.", "compare."
 AUTO = "auto"  # TOML and Flower's run config have no null
-NAMED_TRAFFIC = ("grid", "highway", "parked")
 NAMED_TASKS = (*recipes.DATA_SETS, recipes.RADIO_TASK)
 TRACI_SCHEME = "traci://"
 PATH_KEYS = (
@@ -86,25 +86,45 @@ def read_comparison(path: Path) -> dict[str, list[Any]]:
     return listed
 
 
-def _read(path: Path) -> dict[str, Any]:
-    path = path / "pyproject.toml" if path.is_dir() else path
+def chosen_keys(path: Path | None) -> set[str]:
+    """The keys that a file's author chose to set. An app or a stored run lists all keys anyway."""
+    if path is None or path.is_dir() or path.name == "pyproject.toml":
+        return set()
+    return set() if "format" in (values := _parse(path)) else set(values)
+
+
+def _parse(path: Path) -> dict[str, Any]:
     try:
-        values = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    path = path / "pyproject.toml" if path.is_dir() else path
+    values = _parse(path)
     if path.name == "pyproject.toml":
         values = {
             k.removeprefix(_APP_TABLE): v for k, v in values.items() if k.startswith(_APP_TABLE)
         }
-    if (found := values.pop("format", FORMAT)) not in (1, FORMAT):
+    if (found := values.pop("format", FORMAT)) not in range(1, FORMAT + 1):
         raise InputError(
             f"{path} has format {found}; this version of Sojourn reads up to {FORMAT}."
         )
-    if found == 1:  # it was stored when the paper's were the only defaults
-        values.setdefault("strategy.recipe", "paper")
-    return anchor_paths(values, path.absolute().parent)
+    return anchor_paths(_migrated(values, found), path.absolute().parent)
+
+
+def _migrated(values: dict[str, Any], stored_format: int) -> dict[str, Any]:
+    """Spell out the defaults that an earlier format was stored under."""
+    earlier: dict[str, Any] = {}
+    strategy = str(values.get("strategy.name", "avfl")).lower()
+    if stored_format == 1 or (stored_format == 2 and strategy != "avfl"):
+        earlier["strategy.recipe"] = "paper"
+    if stored_format <= 2 and values.get("privacy.enabled", True):
+        earlier["privacy.seeded"] = True
+    return values | {key: value for key, value in earlier.items() if values.get(key, AUTO) == AUTO}
 
 
 def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
@@ -137,6 +157,31 @@ def defaults() -> dict[str, Scalar]:
     return dump(Config()) | dict.fromkeys(("fleet.size", *recipes.KEYS), AUTO)
 
 
+@contextlib.contextmanager
+def watching() -> Iterator[set[str]]:
+    """Collect the keys that are read meanwhile, such as by a user's task."""
+    sections = {type(field.default): field.alias for field in Config.model_fields.values()}
+    read: set[str] = set()
+
+    def note(section: Section, name: str) -> Any:
+        if prefix := sections.get(type(section)):
+            fields = type(section).model_fields
+            names = fields if name == "model_dump" else fields.keys() & {name}
+            read.update(f"{prefix}.{fields[each].alias}" for each in names)
+        return object.__getattribute__(section, name)
+
+    Section.__getattribute__ = note  # type: ignore[method-assign, assignment]
+    try:
+        yield read
+    finally:
+        del Section.__getattribute__
+
+
+def defaults_for(config: Config) -> dict[str, Scalar]:
+    """What each key would be in this configuration, had it not been set."""
+    return dump(Config.model_validate(nest(recipes.implied(config))))
+
+
 def to_toml(config: Config) -> str:
     return tomli_w.dumps({"format": FORMAT} | nest(dump(config)))
 
@@ -160,8 +205,11 @@ def nest(values: Mapping[str, Any]) -> dict[str, Any]:
 def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make paths absolute, so that workers and a saved configuration mean the same files."""
     anchored = dict(values)
-    names: dict[str, tuple[str, ...]] = {"traffic.source": NAMED_TRAFFIC, "task.name": NAMED_TASKS}
-    names["edge.warm-start"] = ("public", "none")
+    names = {
+        "traffic.source": recipes.NAMED_TRAFFIC,
+        "task.name": NAMED_TASKS,
+        "edge.warm-start": ("public", "none"),
+    }
     for key in PATH_KEYS:
         text = values.get(key)
         if not isinstance(text, str | PathLike) or text in ("", AUTO):

@@ -52,13 +52,29 @@ def test_generated_files_are_current():
         assert (ROOT / name).read_text(encoding="utf-8") == text, "run: make generate"
 
 
-def test_defaults_follow_the_strategy_even_after_a_first_load():
+def test_defaults_follow_the_recipe_even_after_a_first_load():
     tuned = settings.load({"privacy.enabled": False, "train.learning-rate": 0.3})
     assert (tuned.train.batch_size, tuned.round.deadline) == (16, None)
-    for change in ({"strategy.name": "fedavg"}, {"strategy.recipe": "paper"}, {"task.name": "a:b"}):
+    for change in ({"strategy.recipe": "paper"}, {"task.name": "a:b"}):
         plain = settings.load(tuned, change)
         assert (plain.train.batch_size, plain.round.deadline, plain.rounds) == (64, 30, 30)
         assert (plain.train.logit_adjustment, plain.train.learning_rate) == (0, 0.3)
+
+
+@pytest.mark.parametrize("private", [True, False])
+@pytest.mark.parametrize("name", ["fedavg", "fedbuff", "mine:Subclass"])
+def test_a_strategys_name_changes_no_other_default(name, private):
+    ours = settings.load({"privacy.enabled": private})
+    other = settings.load(ours, {"strategy.name": name})
+    assert settings.dump(other) == settings.dump(ours) | {"strategy.name": name}
+
+
+def test_a_configuration_of_format_2_keeps_its_recipe_and_its_seeded_noise(tmp_path):
+    stored = 'format = 2\ntask.name = "{}"\nstrategy = {{name = "fedavg", recipe = "auto"}}'
+    (tmp_path / "config.toml").write_text(stored.format("cifar10"))
+    assert settings.load(tmp_path / "config.toml").train.learning_rate == 0.05
+    (tmp_path / "config.toml").write_text(stored.format("mine.npz"))
+    assert settings.load(tmp_path / "config.toml").privacy.seeded is True
 
 
 def test_a_configuration_of_format_1_keeps_the_papers_defaults(tmp_path):

@@ -13,6 +13,7 @@ from sojourn.cli.terminal import (
     ConfigFile,
     Pairs,
     configuration,
+    keys_of,
     plain_errors,
     print_table,
     progress,
@@ -53,10 +54,14 @@ def run(
             file = out / "config.toml"
         config = configuration(file, pairs, {"out": out} if out else None)
         quieten_flower()
-        from sojourn.server.local import simulate
+        from sojourn.server.local import simulate_changed
+        from sojourn.server.unused_settings import Changes
 
-        with progress("Round", config.rounds) as advance:
-            summary = simulate(config, lambda row: advance(row["round"], _state(row)), resume)
+        changes = Changes(overridden=keys_of(pairs))
+        with progress("Round", None if config.until_s else config.rounds) as advance:
+            summary = simulate_changed(
+                config, changes, lambda row: advance(row["round"], _state(row)), resume
+            )
     typer.echo(summary.describe())
     if summary.stop_reason == "interrupted":
         raise typer.Exit(130)
@@ -73,9 +78,11 @@ def compare(
     seeds: Annotated[int, typer.Option(min=1)] = 3,
     target: Target = None,
 ) -> None:
-    """Run every combination of the varied values over seeds. Finished runs are skipped.
+    """Run every combination of the varied values over seeds, all to one virtual time.
 
-    The file may list them too, in a table `compare`.
+    That time is `until-s`, or else what the first combination needs for its rounds. Set `rounds`
+    to compare after equal rounds instead. A finished run is only run again if its data, traffic
+    or code has changed. The file may list what varies too, in a table `compare`.
     """
     with plain_errors():
         quieten_flower()
@@ -87,16 +94,21 @@ def compare(
         given = settings.parse_pairs(vary or [])
         varied = {key: [value.strip() for value in text.split(",")] for key, text in given.items()}
         cases = comparison.plan(base, listed | varied, seeds, out)
+        overridden = keys_of(pairs)
+        by_rounds = "rounds" in {*overridden, *cases[0].varied, *settings.chosen_keys(file)}
         with progress("Run", len(cases)) as advance:
-            failures = comparison.run_all(cases, base.workers, advance)
+            failures = comparison.run_all(cases, overridden, base.workers, by_rounds, advance)
+        for name, error in failures:
+            if isinstance(error, InputError):
+                raise InputError(f"{name}: {error}")
+        if not (ended := comparison.ended_runs(cases)):
+            raise failures[0][1]
         comparison.write_results(cases, out)
-        ended = [Path(c.config.out) for c in cases if Path(c.config.out, "summary.json").is_file()]
-        if not ended:
-            raise InputError(f"No run could start. {failures[0]}")
         print_table(comparison_page.write(ended, out / "report.html", target, ("svg", "pdf")))
         typer.echo(f"Results in {out / 'results.csv'}, {out / 'report.html'} and {out / 'figures'}")
         if failures:
-            raise RunFailedError(f"{len(failures)} of {len(cases)} runs failed. {failures[0]}")
+            name, error = failures[0]
+            raise RunFailedError(f"{len(failures)} of {len(cases)} runs failed. {name}: {error}")
 
 
 @app.command()

@@ -28,6 +28,12 @@ def configuration(
     return settings.load(file, settings.parse_pairs(pairs or []) | dict(more or {}))
 
 
+def keys_of(pairs: list[str] | None) -> set[str]:
+    from sojourn import settings
+
+    return set(settings.flatten(settings.parse_pairs(pairs or [])))
+
+
 def quieten_flower() -> None:
     import flwr  # noqa: F401  (it sets its logger's level as it is imported)
 
@@ -45,14 +51,15 @@ def plain_errors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress(unit: str, total: int) -> Iterator[Callable[[int, str], None]]:
+def progress(unit: str, total: int | None) -> Iterator[Callable[[int, str], None]]:
     """A bar on a terminal, and a line for each step elsewhere."""
     from rich import console
     from rich import progress as bars
 
     stderr = console.Console(stderr=True)
     if not stderr.is_terminal:
-        yield lambda done, text: typer.echo(f"{unit} {done}/{total}: {text}", err=True)
+        of_total = f"/{total}" if total else ""
+        yield lambda done, text: typer.echo(f"{unit} {done}{of_total}: {text}", err=True)
         return
     columns = (bars.MofNCompleteColumn(), bars.BarColumn(), bars.TimeRemainingColumn())
     text_column = bars.TextColumn("{task.description}", markup=False)

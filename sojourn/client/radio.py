@@ -19,7 +19,9 @@ from sojourn.radio.cells import Floats
 from sojourn.radio.edge import SLOT_S, Seen
 from sojourn.radio.episodes import EPISODE_SLOTS, METRICS, Scenario
 from sojourn.radio.heuristic import Heuristic
+from sojourn.recipes import noise_is_secret
 from sojourn.seeds import stream
+from sojourn.tasks import digest
 from sojourn.tasks.agents import files
 from sojourn.tasks.agents.agent import SIZES, Agent, Experience
 from sojourn.threads import one_thread
@@ -36,6 +38,7 @@ class RadioUnits(Workload):
     metrics = METRICS
     has_validation = True
     ledger_name = update_dp.LEDGER
+    privacy_unit = "roadside unit"
     loads_from_settings = False
 
     def __init__(self, config: Config, scenario: Scenario) -> None:
@@ -105,7 +108,7 @@ class RadioUnits(Workload):
         mod = update_dp.UpdateDP(
             *(privacy.epsilon, self._updates, privacy.clip, privacy.delta),
             simulated=True,
-            seed=self.config.seed,
+            seed=None if noise_is_secret(self.config) else self.config.seed,
         )
         return mod(message, context, call_next)
 
@@ -118,6 +121,9 @@ class RadioUnits(Workload):
         with one_thread():
             scores = scenario.score(self.agent.policy(), coverage)
         return scores | {"loss": -scores["reward"]}
+
+    def digest(self) -> bytes:
+        return digest.of_tensors(self.agent.state_dict().values())  # its data is the traffic
 
     def export(self, folder: Path) -> None:
         files.save(self.agent, folder / POLICY_FILE)

@@ -15,16 +15,17 @@ from sojourn.client.guard import privacy_guard_mod
 from sojourn.client.multiplex import is_simulated
 from sojourn.client.node import vault_of
 from sojourn.client.private_model import make_private
-from sojourn.client.workload import Workload, device_of
+from sojourn.client.workload import Workload, device_of, needs_secret_noise
 from sojourn.config import Config
 from sojourn.errors import InputError, RefusedError
 from sojourn.fleet import Assignment, config_of
-from sojourn.privacy.budget import Budget, fair_turns
+from sojourn.privacy.budget import Budget, fair_turns, histogram_noise
 from sojourn.privacy.ledger import Ledger, noisy_histogram
-from sojourn.privacy.noise import SeededNoise, noise_for
+from sojourn.privacy.noise import SecureNoise, SeededNoise, noise_for
 from sojourn.radio.cells import Floats, Ints
+from sojourn.recipes import noise_is_secret
 from sojourn.seeds import stream
-from sojourn.tasks import catalogue, cost
+from sojourn.tasks import catalogue, cost, digest
 from sojourn.tasks.labels import evenness, log_prior
 from sojourn.tasks.prepared import PreparedTask
 from sojourn.tasks.tuning import tune
@@ -35,24 +36,32 @@ PERFORMANCE_EXAMPLES = 250
 
 class Supervised(Workload):
     ledger_name = "records"
+    privacy_unit = "record"
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, noised_counts: Floats | None = None) -> None:
+        """`noised_counts` are those that this run released before it was broken off."""
         self.device = device_of(config.device)
         model_seed = int(stream(config.seed, "model").integers(2**32))
-        self.task = PreparedTask(catalogue.load(config), model_seed)
+        with settings.watching() as self.settings_read:
+            self.task = PreparedTask(loaded := catalogue.load(config), model_seed)
+        self.notices = loaded.notices if isinstance(loaded, catalogue.SharedOut) else ()
         self.data, self.model = self.task.vehicles, self.task.model
         if "size" in config.fleet.model_fields_set and config.fleet.size != len(self.data):
             raise InputError(
                 f"fleet.size is {config.fleet.size}, but the task has {len(self.data)} vehicles."
             )
         self.config = settings.load(config, {"fleet.size": len(self.data)})
+        if is_secret := noise_is_secret(config):
+            self._release_counts(noised_counts)
         self.converted = make_private(self.task) if config.privacy.enabled else []
-        self.relative_cost = cost.relative_to_lenet(self.model, self.data[0])
+        self.relative_cost = cost.relative_to_lenet(
+            self.model, self.task.test if is_secret else self.data[0]
+        )
         inputs, targets = self.task.test.batch(np.arange(4) % len(self.task.test))
         fuse = self.device.type == "cpu" and not config.privacy.enabled
         tune(self.model, lambda model: self.task.loss(model(inputs), targets), fuse)
         self.model.to(self.device)
-        declared = config.fleet.declared_examples if config.privacy.enabled else None
+        declared = self.config.fleet.declared_examples if config.privacy.enabled else None
         self.examples = np.array([declared or len(data) for data in self.data])
         self.epoch_steps = self._epoch_steps()
         self.full_steps = config.train.epochs * self.epoch_steps
@@ -61,6 +70,26 @@ class Supervised(Workload):
         self.budget = self._budget() if config.privacy.enabled else None
         self.quality = self._quality()
         self.metrics, self.has_validation = [*self.task.metrics], self.task.validation is not None
+
+    def _release_counts(self, released: Floats | None) -> None:
+        """All that the server learns of a vehicle's labels and size is one noised histogram."""
+        privacy, declared = self.config.privacy, self.config.fleet.declared_examples
+        counts = self.task.label_counts
+        if counts is None and not declared:
+            counts = np.array([[len(data)] for data in self.data])
+        if released is None and counts is not None:
+            noise = SecureNoise().normal(counts.size).reshape(counts.shape)
+            released = counts + histogram_noise(privacy.epsilon, privacy.delta) * noise
+        self.noised_counts = released
+        if released is not None and not declared:
+            # One vehicle's noised size can be far off, so all declare the mean.
+            mean = max(1, round(released.sum(axis=1).mean()))
+            self.config = settings.load(self.config, {"fleet.declared-examples": mean})
+
+    def digest(self) -> bytes:
+        task = self.task
+        parts = [*self.data, task.test, *([task.validation] if task.validation else [])]
+        return digest.of_data(parts) + digest.of_tensors(self.model.state_dict().values())
 
     def _epoch_steps(self) -> Ints:
         sizes = self.examples
@@ -72,9 +101,8 @@ class Supervised(Workload):
         config, privacy = self.config, self.config.privacy
         turns = privacy.turns or fair_turns(config.rounds, config.round.vehicles, config.fleet.size)
         steps, rate = turns * int(self.full_steps[0]), 1 / int(self.epoch_steps[0])
-        return Budget.calibrate(
-            privacy.epsilon, privacy.delta, rate, steps, bool(self.task.classes)
-        )
+        has_histogram = bool(self.task.classes) or self.noised_counts is not None
+        return Budget.calibrate(privacy.epsilon, privacy.delta, rate, steps, has_histogram)
 
     def _quality(self) -> Floats:
         counts = self.task.label_counts
@@ -82,6 +110,8 @@ class Supervised(Workload):
             return np.ones(len(self.data))
         if not self.budget:
             return evenness(counts)
+        if self.noised_counts is not None:
+            return evenness(np.maximum(self.noised_counts, 0))
         noises = map(SeededNoise, map(self.histogram_stream, range(len(counts))))
         pairs = zip(counts, noises, strict=True)
         return evenness(
@@ -120,7 +150,8 @@ class Supervised(Workload):
         with self._logits_adjusted(vehicle, ledger):
             if ledger:
                 cap = budget.steps_within(asked.epsilon, asked.delta)
-                seeded, most_s = random if simulated else None, Assignment.of(message).train_s
+                seeded = None if needs_secret_noise(self.config, context) else random
+                most_s = Assignment.of(message).train_s
                 steps = turn.train_privately(steps, ledger, cap, seeded, most_s)
                 metrics[records.EXAMPLES] = account.examples
             else:
@@ -134,10 +165,14 @@ class Supervised(Workload):
             metrics |= self._dhm_terms(vehicle, ledger)
         return metrics
 
+    @property
+    def can_adjust_logits(self) -> bool:
+        return bool(self.task.classes) and self.task.loss is torch.nn.functional.cross_entropy
+
     def _logits_adjusted(self, vehicle: int, ledger: Ledger | None) -> AbstractContextManager[Any]:
         """Menon et al., 2021: with its own prior added in, a vehicle learns only the rest."""
         strength, task = self.config.train.logit_adjustment, self.task
-        if not (strength and task.classes and task.loss is torch.nn.functional.cross_entropy):
+        if not (strength and self.can_adjust_logits):
             return nullcontext()
         skew = log_prior(self._own_counts(vehicle, ledger)) - log_prior(task.public_counts)
         offsets = torch.tensor(strength * skew, dtype=torch.float32, device=self.device)
@@ -148,7 +183,8 @@ class Supervised(Workload):
         counts: Any = self.task.label_counts
         if ledger is None:
             return np.asarray(counts[vehicle], float)
-        seeded = None if ledger.vault.durable else self.histogram_stream(vehicle)
+        is_secret = ledger.vault.durable or noise_is_secret(self.config)
+        seeded = None if is_secret else self.histogram_stream(vehicle)
         return np.array(ledger.histogram(lambda: counts[vehicle], noise_for(ledger.vault, seeded)))
 
     def _dhm_terms(self, vehicle: int, ledger: Ledger | None) -> dict[str, Any]:

@@ -1,5 +1,8 @@
 """One node's turn, whatever its task."""
 
+import random as global_random
+
+import numpy as np
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
@@ -7,6 +10,7 @@ from sojourn import records
 from sojourn.client import process
 from sojourn.client.loaded import workload_of
 from sojourn.client.trained import arrays_of
+from sojourn.client.workload import needs_secret_noise
 from sojourn.seeds import stream
 from sojourn.tasks.state import load_arrays, to_arrays
 
@@ -18,6 +22,11 @@ def privacy_mod(message: Message, context: Context, call_next: ClientAppCallable
 def train(message: Message, context: Context) -> Message:
     workload, node = workload_of(context.run_config), int(context.node_config["partition-id"])
     random = stream(workload.config.seed, "training", node, _next_turn(context))
+    if needs_secret_noise(workload.config, context):
+        # With known dropout or augmentation, one more record would shift every other's draw.
+        random = np.random.default_rng()
+        np.random.seed()  # noqa: NPY002
+        global_random.seed()
     process.prepare(workload.device, int(random.integers(2**32)))
     load_arrays(workload.model, arrays_of(message))
     metrics = MetricRecord(workload.train(message, context, random))

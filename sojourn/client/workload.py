@@ -1,7 +1,7 @@
 """A configuration's task, loaded: what the server, the road and a node each need of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,14 @@ from flwr.app import Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 from torch import nn
 
+from sojourn.client.multiplex import is_simulated
 from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.privacy.budget import Budget
+from sojourn.privacy.ledger import Ledger
+from sojourn.privacy.vault import Vault
 from sojourn.radio.cells import Floats, Ints
+from sojourn.recipes import noise_is_secret
 
 
 class Workload(ABC):
@@ -25,7 +29,12 @@ class Workload(ABC):
     has_validation: bool
     budget: Budget | None
     ledger_name: str
+    privacy_unit: str  # what one ε protects
     converted: Sequence[str] = ()  # layers that DP-SGD could not train
+    notices: Sequence[str] = ()  # what the user should know about their data
+    settings_read: Collection[str] = ()  # by the code that made the task
+    # With secret noise, each vehicle's label counts as they were released. They cannot be redrawn.
+    noised_counts: Floats | None = None
     loads_from_settings = True  # or else a worker must be handed it
     # These have a row for each node.
     examples: Ints
@@ -37,6 +46,17 @@ class Workload(ABC):
     def fleet_config(self) -> Config:
         """The world in which its nodes move and send."""
         return self.config
+
+    def enrol(self, node: int, vault: Vault) -> None:
+        """Open a simulated node's ledger, if the run is private."""
+        if self.budget:
+            counts = self.noised_counts
+            histogram = None if counts is None else np.maximum(counts[node], 0).tolist()
+            Ledger(vault, self.ledger_name).enrol(self.budget, int(self.examples[node]), histogram)
+
+    @abstractmethod
+    def digest(self) -> bytes:
+        """Of its data, and of its model as it is now."""
 
     @abstractmethod
     def train(
@@ -58,6 +78,11 @@ class Workload(ABC):
 
     def export(self, folder: Path) -> None:  # noqa: B027
         """Write what a finished run should hold beside `model`."""
+
+
+def needs_secret_noise(config: Config, context: Context) -> bool:
+    """Whether a node must draw nothing from the run's seed. A real node never does."""
+    return not is_simulated(context) or noise_is_secret(config)
 
 
 def device_of(name: str | None) -> torch.device:

@@ -19,6 +19,15 @@ def fair_turns(rounds: int, cohort: int, vehicles: int) -> int:
     return min(rounds, math.ceil(TURN_SLACK * (rounds * cohort / vehicles)))
 
 
+def histogram_noise(epsilon: float, delta: float) -> float:
+    """The σ of a vehicle's one release of its label counts."""
+    return max(1.0, _classical_noise(epsilon, delta) / HISTOGRAM_SHARE)
+
+
+def _classical_noise(epsilon: float, delta: float) -> float:
+    return math.sqrt(2 * math.log(1.25 / delta)) / epsilon
+
+
 def rounded_up(epsilon: float) -> str:
     """Write ε with two decimals, and never as less than it is."""
     if not math.isfinite(epsilon):
@@ -52,13 +61,12 @@ class Budget:
                 f"privacy.epsilon must lie in [{LEAST_EPSILON}, {MOST_EPSILON:g}], "
                 "and privacy.delta in [1e-12, 1), for at least one step."
             )
-        classical = math.sqrt(2 * math.log(1.25 / delta)) / epsilon
-        histogram_noise = max(1.0, classical / HISTOGRAM_SHARE) if histogram else None
+        counts_noise = histogram_noise(epsilon, delta) if histogram else None
 
         def terms(noise: float) -> Budget:
-            return cls(epsilon, delta, sample_rate, noise, steps, histogram_noise)
+            return cls(epsilon, delta, sample_rate, noise, steps, counts_noise)
 
-        low, high = 0.0, max(1.0, classical * sample_rate * math.sqrt(steps))
+        low, high = 0.0, max(1.0, _classical_noise(epsilon, delta) * sample_rate * math.sqrt(steps))
         while terms(high).epsilon_after(steps) > epsilon:
             low, high = high, 2 * high
             if high > MOST_NOISE:

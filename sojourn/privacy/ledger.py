@@ -36,11 +36,14 @@ class Ledger:
     def __init__(self, vault: Vault, name: str = "records") -> None:
         self.vault, self._key = vault, f"ledger/{name}"
 
-    def enrol(self, budget: Budget, examples: int) -> None:
-        """Open the account. One that exists stays as it is."""
+    def enrol(self, budget: Budget, examples: int, histogram: list[float] | None = None) -> None:
+        """Open the account, with its noised label counts if they are already public.
+
+        An account that exists stays as it is.
+        """
         with self.vault.transaction() as entries:
             if entries.get(self._key) is None:
-                self._write(entries, Account(budget, examples))
+                self._write(entries, Account(budget, examples, histogram=histogram))
 
     def account(self) -> Account:
         with self.vault.transaction() as entries:

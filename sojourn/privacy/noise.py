@@ -1,4 +1,4 @@
-"""Randomness for differential privacy: unpredictable on a real node, seeded in a simulation."""
+"""Randomness for differential privacy: secret, or seeded in a simulation on public data."""
 
 import math
 import os

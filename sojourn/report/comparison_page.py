@@ -13,19 +13,17 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from sojourn import recipes, settings
-from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.report.drawing import Draw, write_page
-from sojourn.report.records import RunRecords
+from sojourn.report.records import RunRecords, differing_settings
 from sojourn.report.run_page import RADIO_TITLES, label_score
-from sojourn.settings import INCIDENTAL_KEYS
 
 POINTS = 200
 TARGET_SHARE = 0.95  # by default, the target is this much of the best final accuracy
-_NOT_A_METHOD = ("seed", *INCIDENTAL_KEYS)
-_PLAIN = settings.dump(Config())
+_FOLLOWERS = {*recipes.TUNED, *recipes.TUNED_PRIVATE}  # they often differ since another key does
 
 Groups = dict[str, list[RunRecords]]
+Differing = dict[Path, dict[str, settings.Scalar]]
 
 
 def write(
@@ -35,7 +33,8 @@ def write(
     runs = [RunRecords.read(folder) for folder in folders]
     if len({run.score for run in runs}) != 1:
         raise InputError("These runs cannot be compared: they need one kind of score between them.")
-    groups, score = _grouped(runs), runs[0].score
+    differing = differing_settings(runs)
+    groups, score = _grouped(runs, differing), runs[0].score
     figures: dict[str, tuple[str, Draw]] = {
         f"score-by-{stem}": (
             f"{score.capitalize()} against {title}",
@@ -48,7 +47,7 @@ def write(
     }
     for name, title in RADIO_TITLES.items() if all(run.is_radio for run in runs) else ():
         figures[name] = (title, partial(_bands, groups, name, "round"))
-    table = _table(groups, score, target)
+    table = _table(groups, differing, score, target)
     write_page(path, "comparison.html", figures, exports, name=path.parent.name, table=table)
     return table
 
@@ -66,30 +65,21 @@ def time_to_s(run: RunRecords, target: float) -> float:
     return float(times_s[accuracies >= target].min(initial=math.inf))
 
 
-def _grouped(runs: list[RunRecords]) -> Groups:
-    implied = [recipes.implied(settings.load(run.config)) for run in runs]
-    keys = [
-        key
-        for key in runs[0].config
-        if key not in _NOT_A_METHOD
-        and len({run.config[key] for run in runs}) > 1
-        and not all(_is_default(run, own, key) for run, own in zip(runs, implied, strict=True))
-    ]
+def _grouped(runs: list[RunRecords], differing: Differing) -> Groups:
+    """A group is named by as few of its settings as tell it from the others."""
+    keys: list[str] = []
+    for key in sorted(differing[runs[0].folder], key=lambda key: key in _FOLLOWERS):
+        kinds = [
+            {tuple(own[k] for k in some) for own in differing.values()}
+            for some in (keys, [*keys, key])
+        ]
+        keys += [key] * (len(kinds[1]) > len(kinds[0]))
     groups: Groups = defaultdict(list)
     for run in runs:
-        names = (
-            f"{key}={run.config[key]}" if len(keys) > 1 else str(run.config[key]) for key in keys
-        )
+        own = differing[run.folder]
+        names = (f"{key}={own[key]}" if len(keys) > 1 else str(own[key]) for key in keys)
         groups[", ".join(names) or "all runs"].append(run)
     return groups
-
-
-def _is_default(run: RunRecords, implied: dict[str, Any], key: str) -> bool:
-    """A default that differs only because another setting does is not worth naming."""
-    default = implied.get(key, _PLAIN[key])
-    return key in recipes.KEYS and run.config[key] == (
-        settings.AUTO if default is None else default
-    )
 
 
 def _bands(groups: Groups, score: str, against: str, axes: Axes) -> None:
@@ -113,7 +103,9 @@ def _bands(groups: Groups, score: str, against: str, axes: Axes) -> None:
     axes.legend(lines, [name if len(name) < 48 else f"…{name[-46:]}" for name in groups])
 
 
-def _table(groups: Groups, score: str, target: float | None) -> list[list[str]]:
+def _table(
+    groups: Groups, differing: Differing, score: str, target: float | None
+) -> list[list[str]]:
     finals = {
         name: np.array([run.summary[score] for run in runs], float) for name, runs in groups.items()
     }
@@ -122,8 +114,9 @@ def _table(groups: Groups, score: str, target: float | None) -> list[list[str]]:
             math.floor(100 * TARGET_SHARE * max(final.mean() for final in finals.values())) / 100
         )
     header = [
-        "Setting",
+        *(next(iter(differing.values())) or ["Setting"]),
         "Runs",
+        "Ended at, virtual s",
         f"Final {score}" + (", %" if score == "accuracy" else ""),
         "Delivered, %",
     ]
@@ -137,7 +130,10 @@ def _table(groups: Groups, score: str, target: float | None) -> list[list[str]]:
             if score == "accuracy"
             else _spread(finals[name], ".4g")
         )
-        table.append([name, str(len(runs)), final, _spread(100 * shares, ".1f")])
+        if diverged := sum(run.summary["stop_reason"] == "diverged" for run in runs):
+            final = f"diverged in {diverged} of {len(runs)}"
+        values = [str(value) for value in differing[runs[0].folder].values()] or [name]
+        table.append([*values, str(len(runs)), _ends(runs), final, _spread(100 * shares, ".1f")])
         if score == "accuracy":
             times_s = np.array([time_to_s(run, target or 0) for run in runs])
             reached = int(np.isfinite(times_s).sum())
@@ -148,6 +144,14 @@ def _table(groups: Groups, score: str, target: float | None) -> list[list[str]]:
                 else f"reached by {reached} of {len(runs)}"
             )
     return table
+
+
+def _ends(runs: list[RunRecords]) -> str:
+    """When the runs ended, and why, if they stopped before they were meant to."""
+    times_s = sorted({round(run.summary["virtual_s"]) for run in runs})
+    span = f"{times_s[0]} to {times_s[-1]}" if len(times_s) > 1 else str(times_s[0])
+    early = {run.summary["stop_reason"] for run in runs} - {"completed", "time-limit"}
+    return f"{span} ({', '.join(sorted(early))})" if early else span
 
 
 def _spread(samples: NDArray[Any], form: str) -> str:

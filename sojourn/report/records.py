@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from sojourn import settings
 from sojourn.errors import InputError
-from sojourn.recipes import RADIO_TASK
+from sojourn.recipes import RADIO_TASK, recipe
 
 FORMAT = 1
 
@@ -65,6 +65,23 @@ class RunRecords:
         began = attempts["vehicle"] * span_s + attempts["start_s"]
         following = left[np.searchsorted(left, began, side="right")]
         return np.where(following < (attempts["vehicle"] + 1) * span_s, following - began, np.nan)
+
+
+def differing_settings(runs: list[RunRecords]) -> dict[Path, dict[str, settings.Scalar]]:
+    """Each run's value of every setting that is not the same for all, but for the seed."""
+    applied = {run.folder: _as_applied(run) for run in runs}
+    keys = [
+        key
+        for key in settings.FIELDS
+        if key not in ("seed", *settings.INCIDENTAL_KEYS)
+        and len({values[key] for values in applied.values()}) > 1
+    ]
+    return {folder: {key: values[key] for key in keys} for folder, values in applied.items()}
+
+
+def _as_applied(run: RunRecords) -> dict[str, settings.Scalar]:
+    applied: dict[str, settings.Scalar] = run.summary.get("applied", {})
+    return run.config | {"strategy.recipe": recipe(settings.load(run.config))} | applied
 
 
 def _json(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The report of one run."""
 
+import math
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from sojourn.privacy.budget import Budget
+from sojourn.privacy.budget import Budget, rounded_up
 from sojourn.report.drawing import COLOURS, Draw, write_page
 from sojourn.report.records import RunRecords
 from sojourn.scheduler.objective import jain_index
@@ -54,6 +55,7 @@ def write(folder: Path, summary: dict[str, Any] | None = None, exports: Iterable
         "summary": run.summary,
         "config": run.config,
         "on_road": not run.is_radio,
+        "epsilon": rounded_up(math.inf if (spent := run.summary["epsilon"]) is None else spent),
     }
     write_page(
         path, "run.html", figures, exports, data=_timeline(run) | {"scene": run.scene}, **values

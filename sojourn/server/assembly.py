@@ -15,7 +15,7 @@ from sojourn.client.workload import Workload
 from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.privacy.keys import Roster
-from sojourn.radio.cells import Cells
+from sojourn.radio.cells import Cells, Floats
 from sojourn.radio.channel import Channel
 from sojourn.recipes import RADIO_TASK
 from sojourn.scheduler import Scheduler
@@ -43,9 +43,9 @@ ROUND_STEPS, ROUND_TRANSFERS, LONGEST_S = 24, 4, 30.0  # of an auto deadline
 _TAKE_ALL = {"fraction_train": 1.0, "min_train_nodes": 1, "min_available_nodes": 1}
 
 
-def load_workload(config: Config) -> Workload:
+def load_workload(config: Config, noised_counts: Floats | None = None) -> Workload:
     if config.task.name != RADIO_TASK:
-        return Supervised(config)
+        return Supervised(config, noised_counts)
     from sojourn.client.radio import RadioUnits
     from sojourn.simulation.radio_scenario import load_scenario
 
@@ -59,12 +59,7 @@ def build_strategy(config: Config) -> Scheduled:
             "oort needs each vehicle's loss. "
             "Set privacy.enabled=false and secure-aggregation.enabled=false."
         )
-    name = config.strategy.name
-    maker = STRATEGIES.get(name.lower())
-    if maker is None and not plugins.is_reference(name):
-        names = ", ".join(STRATEGIES)
-        raise InputError(f"strategy.name cannot be {name!r}: it should be {names} or module:Class.")
-    maker = maker or plugins.load(name, "strategy.name")
+    name, maker = config.strategy.name, _maker(config.strategy.name)
     options, shared = _options(config.strategy.options), shared_arguments(config)
     try:
         if isinstance(maker, type) and issubclass(maker, Scheduled):
@@ -75,6 +70,15 @@ def build_strategy(config: Config) -> Scheduled:
     if not isinstance(stock, Strategy):
         raise InputError(f"strategy.name: {name} does not make a flwr.serverapp.strategy.Strategy.")
     return Adopted(stock, seed=config.seed, **shared)
+
+
+def _maker(name: str) -> Any:
+    if name.lower() in STRATEGIES:
+        return STRATEGIES[name.lower()]
+    if not plugins.is_reference(name):
+        names = ", ".join(STRATEGIES)
+        raise InputError(f"strategy.name cannot be {name!r}: it should be {names} or module:Class.")
+    return plugins.load(name, "strategy.name")
 
 
 def check(config: Config) -> None:
@@ -107,10 +111,13 @@ def deadline_s(config: Config) -> float:
 def with_deadline(config: Config, workload: Workload) -> Config:
     """An auto deadline is short, since averaging often is what copes with uneven labels.
 
-    It leaves the median vehicle some steps, and spends little of a round on messages.
+    It leaves the median vehicle some steps, and spends little of a round on messages. A rule
+    that takes only finished work would get none in that time, so it gets the longest deadline.
     """
     if config.round.deadline:
         return config
+    if not getattr(_maker(config.strategy.name), "keeps_partial_work", False):
+        return settings.load(config, {"round.deadline": LONGEST_S})
     radio, cells = config.radio, Cells(np.zeros((1, 2)), config.roadside.radius_m)
     edge_gain = Channel(cells, 0, radio.channel, radio.carrier_ghz).planning_gain(cells.radius_m)
     hardware = Hardware.draw(config, 101, edge_gain)

@@ -5,12 +5,13 @@ import hashlib
 import io
 import itertools
 import logging
+import math
 import multiprocessing
 import os
 import re
 import signal
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,12 +23,16 @@ from sojourn import settings
 from sojourn.config import Config
 from sojourn.errors import InputError, RunFailedError
 from sojourn.files import as_text, write_atomically
-from sojourn.server import assembly
-from sojourn.server.folder import CONFIG, check_same
-from sojourn.server.local import cores, simulate
+from sojourn.report.records import RunRecords, differing_settings
+from sojourn.server import assembly, local, provenance
+from sojourn.server.folder import CONFIG, SUMMARY
+from sojourn.server.simulated import SimulatedRun
 from sojourn.server.summary import Summary
+from sojourn.server.unused_settings import Changes
 
 MOST_RUNS = 10_000
+
+Failure = tuple[str, InputError | RunFailedError]  # of the run with this name
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,6 @@ def plan(base: Config, varied: Mapping[str, Sequence[Any]], seeds: int, out: Pat
         for seed in range(base.seed, base.seed + seeds):
             own = {"seed": seed, "out": out / "runs" / f"{name}_seed{seed}", "workers": 1}
             config = settings.load(base, changes | own)
-            if Path(config.out, CONFIG).is_file():
-                check_same(config)
             cases.append(Case({key: settings.dump(config)[key] for key in keys}, config))
             if len(cases) > MOST_RUNS:
                 raise InputError(f"That is more than {MOST_RUNS:,} runs.")
@@ -67,21 +70,32 @@ def plan(base: Config, varied: Mapping[str, Sequence[Any]], seeds: int, out: Pat
 
 
 def run_all(
-    cases: list[Case], workers: int | None, on_done: Callable[[int, str], None]
-) -> list[str]:
-    """Finished runs are skipped, and broken-off ones resumed. Returns the failures' messages."""
-    waiting = [case for case in cases if not Summary.of_finished(Path(case.config.out))]
+    cases: list[Case],
+    overridden: Collection[str],
+    workers: int | None,
+    by_rounds: bool,
+    on_done: Callable[[int, str], None],
+) -> list[Failure]:
+    """Run what is new or has changed, and resume what was broken off.
+
+    All runs end at one virtual time, unless `by_rounds` lets each take its own for its rounds.
+    """
+    changes, failures = Changes(overridden, list(cases[0].varied)), list[Failure]()
+    configs = [case.config for case in cases]
     # Spawned, since this process may have used CUDA or threads. Each serves many runs.
-    context, failures = multiprocessing.get_context("spawn"), []
-    with ProcessPoolExecutor(workers or cores(), context, _prepare) as pool:
-        futures = {pool.submit(_run, case.config): case for case in waiting}
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers or local.cores(), context, _prepare) as pool:
         try:
-            for done, future in enumerate(as_completed(futures), len(cases) - len(waiting) + 1):
-                name = Path(futures[future].config.out).name
+            if not by_rounds:
+                configs = _ending_together(configs, changes, workers, pool)
+            futures = {pool.submit(_run, config, changes): config for config in configs}
+            for done, future in enumerate(as_completed(futures), 1):
+                name = Path(futures[future].out).name
                 try:
-                    future.result()
+                    if not future.result():
+                        continue
                 except (InputError, RunFailedError) as error:
-                    failures.append(f"{name}: {error}")
+                    failures.append((name, error))
                 on_done(done, name)
         except BaseException:
             for process in multiprocessing.active_children():
@@ -90,19 +104,54 @@ def run_all(
     return failures
 
 
+def _ending_together(
+    configs: list[Config], changes: Changes, workers: int | None, pool: ProcessPoolExecutor
+) -> list[Config]:
+    """Where the settings name no time, all get that which the first needs for its rounds."""
+    ends_s = [
+        config.until_s or (config.traffic.duration or 0) / config.traffic.tempo
+        for config in configs
+    ]
+    pilot_s = 0.0 if all(ends_s) else _pilot_s(configs, changes, workers, pool)
+    return [
+        settings.load(config, {"until-s": end_s or pilot_s})
+        for config, end_s in zip(configs, ends_s, strict=True)
+    ]
+
+
+def _pilot_s(
+    configs: list[Config], changes: Changes, workers: int | None, pool: ProcessPoolExecutor
+) -> float:
+    errors = []
+    for config in (each for each in configs if each.seed == configs[0].seed):
+        out = Path(config.out).parents[1] / "pilot" / Path(config.out).name
+        pilot = settings.load(config, {"out": out, "workers": workers, "report": False})
+        try:
+            pool.submit(_run, pilot, changes).result()
+            return math.ceil(float(RunRecords.read(out).summary["virtual_s"]))
+        except RunFailedError as error:  # a method that fails sets no time for the others
+            errors.append(error)
+    raise errors[0]
+
+
+def ended_runs(cases: list[Case]) -> list[Path]:
+    return [Path(case.config.out) for case in cases if Path(case.config.out, SUMMARY).is_file()]
+
+
 def write_results(cases: list[Case], out: Path) -> None:
-    rows = []
+    rows, folders = [], ended_runs(cases)
+    differing = differing_settings([RunRecords.read(folder) for folder in folders])
     for case in cases:
-        summary = Summary.of_finished(Path(case.config.out))
+        summary = Summary.of_finished(folder := Path(case.config.out))
         fields = summary.to_json() if summary else {}
         plain = {key: value for key, value in fields.items() if not isinstance(value, dict | list)}
-        run = Path(case.config.out).relative_to(out.resolve()).as_posix()
         rows.append(
             case.varied
+            | differing.get(folder, {})
             | {"seed": case.config.seed}
             | fields.get("metrics", {})
             | plain
-            | {"run": run}
+            | {"run": folder.relative_to(out.resolve()).as_posix()}
         )
     columns, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -124,5 +173,28 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _run(config: Config) -> None:
-    simulate(config, resume=True)
+def _run(config: Config, changes: Changes) -> bool:
+    """Return whether there was anything left to run."""
+    folder = Path(config.out)
+    if (folder / CONFIG).is_file():
+        same_end = settings.load(folder / CONFIG).until_s == config.until_s
+        if not (same_end and provenance.is_comparable(config)):
+            _set_aside(folder)
+    try:
+        run = SimulatedRun(config, True, changes)
+        if finished := Summary.of_finished(folder):
+            finished.checked()
+            return False
+        local.execute(run)
+    except provenance.StaleRunError:
+        _set_aside(folder)
+        local.execute(SimulatedRun(config, False, changes))
+    return True
+
+
+def _set_aside(folder: Path) -> None:
+    """An outdated run is kept, out of the comparison's sight."""
+    outdated = folder.parents[1] / "outdated" / folder.parent.name
+    outdated.mkdir(parents=True, exist_ok=True)
+    places = (outdated / f"{folder.name}_{count}" for count in itertools.count(1))
+    folder.rename(next(place for place in places if not place.exists()))

@@ -37,7 +37,7 @@ def run_deployed(config: Config, grid: Grid, desk_url: str, on_round: OnRound) -
 class DeployedRun(Run):
     # Not the masks' state: a round that was cut short starts afresh, under today's roster.
     SAVED = (*Run.PROGRESS, "_grid", "_inner", "_journal", "_folder")
-    SEEDED_NOISE = False
+    IS_SIMULATED = False
     WEIGHT_HEADROOM = 10
 
     _grid: LiveFleet

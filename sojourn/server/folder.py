@@ -3,15 +3,18 @@
 import contextlib
 import csv
 import fcntl
+import io
 import itertools
 import json
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flwr.app import ArrayRecord
 from safetensors.numpy import save
 
@@ -19,9 +22,11 @@ from sojourn import settings
 from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.files import as_text, write_atomically
+from sojourn.radio.cells import Floats
 
 FORMAT = 1
 CONFIG, SUMMARY, CHECKPOINT = "config.toml", "summary.json", "checkpoint.safetensors"
+INPUTS, NOISED_COUNTS = "inputs.json", "noised-counts.csv"
 ALIVE = ".alive"  # beside the folders of a deployment's runs; its ServerApp holds the lock
 
 
@@ -38,25 +43,35 @@ def check_free(out: str) -> None:
         )
 
 
-def check_same(config: Config) -> None:
+def check_same(config: Config, unused: Collection[str] = ()) -> None:
     """Raises unless the folder holds a run of these very settings."""
     saved, given = settings.dump(settings.load(Path(config.out, CONFIG))), settings.dump(config)
-    if "size" not in config.fleet.model_fields_set:
-        given["fleet.size"] = saved["fleet.size"]  # it came from the task
     for key, value in saved.items():
         # A recipe shows in the keys that it sets.
-        if key not in (*settings.INCIDENTAL_KEYS, "strategy.recipe") and given[key] != value:
+        if (
+            key not in (*settings.INCIDENTAL_KEYS, "strategy.recipe", *unused)
+            and given[key] != value
+        ):
             raise InputError(f"{config.out} was run with {key}={value}, and not {given[key]}.")
 
 
+def read_noised_counts(folder: Path) -> Floats | None:
+    if not (path := folder / NOISED_COUNTS).is_file():
+        return None
+    try:
+        return np.loadtxt(path, delimiter=",", ndmin=2)
+    except ValueError:
+        raise InputError(f"{path} is damaged. Start the run again in another --out.") from None
+
+
 class RunFolder:
-    SAVED = ("_lengths",)
+    SAVED = ("_lengths", "_checksums")
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lengths: dict[
-            str, int
-        ] = {}  # of the tables; what lies past them is from a lost round
+        # Of each file that a checkpoint counts on. What lies past its length is from a lost round.
+        self._lengths: dict[str, int] = {}
+        self._checksums: dict[str, int] = {}
 
     @classmethod
     @contextlib.contextmanager
@@ -77,20 +92,43 @@ class RunFolder:
                 # Without `out`, so that the file can be run again as it is.
                 text = settings.to_toml(config.model_copy(update={"out": ""}))
                 write_atomically(path / CONFIG, text.encode())
-            (path / SUMMARY).unlink(missing_ok=True)
             yield cls(path)
         finally:
             os.close(handle)
 
+    def check_tables(self) -> None:
+        """Raise unless the tables hold what they did when the restored checkpoint was written."""
+        for name, length in self._lengths.items():
+            path = self.path / name
+            content = path.read_bytes()[:length] if path.is_file() else b""
+            checksum = zlib.crc32(content)
+            if len(content) < length or self._checksums.setdefault(name, checksum) != checksum:
+                raise InputError(
+                    f"Cannot resume, since {path} is missing or was changed. Restore it, or "
+                    f"delete {CHECKPOINT} to start again from round 1."
+                )
+
     def append(self, name: str, columns: Iterable[str], rows: Iterable[Mapping[str, Any]]) -> None:
-        columns = list(columns)
-        with (self.path / name).open("a", newline="", encoding="utf-8") as file:
-            file.truncate(self._lengths.get(name, 0))
-            writer = csv.writer(file, lineterminator="\n")
-            if name not in self._lengths:
-                writer.writerow(map(as_text, columns))
-            writer.writerows([_rounded(row.get(column)) for column in columns] for row in rows)
-        self._lengths[name] = (self.path / name).stat().st_size
+        columns, text = list(columns), io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        if name not in self._lengths:
+            writer.writerow(map(as_text, columns))
+        writer.writerows([_rounded(row.get(column)) for column in columns] for row in rows)
+        self._extend(name, text.getvalue().encode())
+
+    def write_noised_counts(self, counts: Floats) -> None:
+        np.savetxt(text := io.BytesIO(), counts, "%.17g", ",")
+        write_atomically(self.path / NOISED_COUNTS, content := text.getvalue())
+        self._lengths[NOISED_COUNTS] = len(content)
+        self._checksums[NOISED_COUNTS] = zlib.crc32(content)
+
+    def _extend(self, name: str, content: bytes) -> None:
+        length = self._lengths.get(name, 0)
+        with (self.path / name).open("ab") as file:
+            file.truncate(length)
+            file.write(content)
+        self._lengths[name] = length + len(content)
+        self._checksums[name] = zlib.crc32(content, self._checksums.get(name, 0))
 
     def flush(self) -> None:
         """So that no checkpoint counts on rows that a power cut could take away."""
@@ -98,11 +136,16 @@ class RunFolder:
             with (self.path / name).open("ab") as file:
                 os.fsync(file.fileno())
 
-    def write_model(self, arrays: ArrayRecord) -> None:
-        tensors = {name: array.numpy() for name, array in arrays.items()}
-        write_atomically(
-            self.path / "model.safetensors", save(tensors, {"sojourn-format": str(FORMAT)})
-        )
+    def write_model(self, arrays: ArrayRecord, privacy: str) -> None:
+        """`privacy` says in the file itself what protects it, since models travel alone."""
+        content = save({name: array.numpy() for name, array in arrays.items()})
+        # The library would write the labels in a random order, and runs must repeat to the byte.
+        end = 8 + int.from_bytes(content[:8], "little")
+        labels = {"__metadata__": {"sojourn-format": str(FORMAT), "privacy": privacy}}
+        header = json.dumps(labels | json.loads(content[8:end]), separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        content = len(header).to_bytes(8, "little") + header + content[end:]
+        write_atomically(self.path / "model.safetensors", content)
 
     def write_json(self, name: str, content: Mapping[str, Any], indent: int | None = None) -> None:
         text = json.dumps(_finite({"format": FORMAT, **content}), indent=indent)

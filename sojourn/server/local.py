@@ -8,11 +8,12 @@ from pathlib import Path
 from sojourn import settings
 from sojourn.client.app import app
 from sojourn.client.loaded import keep_workload
+from sojourn.config import Config
 from sojourn.errors import InputError
-from sojourn.server.folder import check_same
 from sojourn.server.run import OnRound
 from sojourn.server.simulated import SimulatedRun
 from sojourn.server.summary import Summary
+from sojourn.server.unused_settings import NO_CHANGES, Changes
 from sojourn.simulation.pool import WorkerPool
 
 MOST_GPU_WORKERS = 4  # each holds a CUDA context of its own
@@ -27,15 +28,23 @@ def simulate(
     called with each row of `rounds.csv`. With `resume`, a run that `out` holds goes on from
     its last checkpoint.
     """
-    config = settings.load(config)
+    return simulate_changed(settings.load(config), NO_CHANGES, on_round, resume)
+
+
+def simulate_changed(
+    config: Config, changes: Changes, on_round: OnRound | None = None, resume: bool = False
+) -> Summary:
+    """As `simulate`, for a configuration that was made by changing another."""
     if resume and not config.out:
         raise InputError("--resume needs the run's folder in --out.")
-    if resume and (finished := Summary.of_finished(Path(config.out))):
-        check_same(config)
-        return finished.checked()
-    if resume and config.traffic.source.startswith(settings.TRACI_SCHEME):
+    finished = resume and Summary.of_finished(Path(config.out))
+    if resume and not finished and config.traffic.source.startswith(settings.TRACI_SCHEME):
         raise InputError("A run in an attached SUMO cannot be resumed: its traffic is gone.")
-    run = SimulatedRun(config, resume)
+    run = SimulatedRun(config, resume, changes)
+    return finished.checked() if finished else execute(run, on_round)
+
+
+def execute(run: SimulatedRun, on_round: OnRound | None = None) -> Summary:
     on_cpu = run.workload.device.type == "cpu"
     useful = min(cores(), run.config.round.vehicles, 10**9 if on_cpu else MOST_GPU_WORKERS)
     handed = None if run.workload.loads_from_settings else partial(keep_workload, run.workload)

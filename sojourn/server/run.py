@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
+from sojourn import settings
 from sojourn.client.loaded import forget_workload, keep_workload
 from sojourn.client.process import keep_freed_memory
 from sojourn.config import Config
@@ -20,11 +21,23 @@ from sojourn.errors import InputError, RunFailedError
 from sojourn.fleet import Outcome
 from sojourn.privacy.keys import Roster
 from sojourn.radio.cells import Ints
-from sojourn.server import assembly, checkpoint
-from sojourn.server.folder import CHECKPOINT, CONFIG, SUMMARY, RunFolder, check_free, check_same
+from sojourn.recipes import noise_is_secret
+from sojourn.server import assembly, checkpoint, provenance, unused_settings
+from sojourn.server.divergence import Divergence
+from sojourn.server.folder import (
+    CHECKPOINT,
+    CONFIG,
+    INPUTS,
+    SUMMARY,
+    RunFolder,
+    check_free,
+    check_same,
+    read_noised_counts,
+)
 from sojourn.server.interruption import deferred_interrupt
 from sojourn.server.journal import Journal
 from sojourn.server.summary import Summary
+from sojourn.server.unused_settings import NO_CHANGES, Changes
 from sojourn.strategies import EarlyStopping
 from sojourn.strategies.dispatcher import log
 from sojourn.tasks.state import load_arrays, to_arrays
@@ -49,33 +62,43 @@ class Run(ABC):
         "_earlier_wall_s",
         "_last_failure",
         "_early_stopping",
+        "_divergence",
+        "digests",
     )
-    SEEDED_NOISE: ClassVar[bool]
+    IS_SIMULATED: ClassVar[bool]
     WEIGHT_HEADROOM = 1  # a masked update may weigh this many times the task's largest share
 
     _grid: "MobileGrid | LiveFleet"
 
-    def __init__(self, config: Config, resume: bool = False) -> None:
+    def __init__(self, config: Config, resume: bool = False, changes: Changes = NO_CHANGES) -> None:
         self._began_s, self._earlier_wall_s = time.perf_counter(), 0.0
-        self._resumes = resume and Path(config.out, CONFIG).is_file()
+        self._resumes, counts = resume and Path(config.out, CONFIG).is_file(), None
         if self._resumes:
-            check_same(config)
+            # The run goes on with the kind of noise that it began with.
+            began = {"privacy.seeded": settings.load(Path(config.out, CONFIG)).privacy.seeded}
+            config = settings.load(config, began if config.privacy.seeded is None else {})
+            counts = read_noised_counts(Path(config.out))
         else:
             check_free(config.out)
         if config.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise InputError("tensorboard=true needs: pip install tensorboard")
-        self.workload = assembly.load_workload(config)
+        self.workload = assembly.load_workload(config, counts)
         keep_workload(self.workload)
-        config = self.config = self.workload.config
+        config = self.config = settings.load(config, {"fleet.size": len(self.workload.examples)})
         world, roster = self._enrol()
         self._world = assembly.with_deadline(world, self.workload)
         self._inner = assembly.build_strategy(self._world)
         self._strategy = assembly.protect(
             self._inner, self.workload, self._world, roster, self.WEIGHT_HEADROOM
         )
+        self._unused = unused_settings.find(config, self.workload, self._inner)
+        self.digests = provenance.digests(config, self.workload)
+        if self._resumes:
+            check_same(config, self._unused)
+            provenance.check_folder(config, self.digests)
+        elif self.IS_SIMULATED:  # a deployment's settings also serve its other services
+            self.config = unused_settings.check(config, self._unused, changes)
         self._budget = self.workload.budget
-        for replaced, count in Counter(self.workload.converted).items():
-            log.warning("For DP-SGD, replaced the model's %s (%d layers).", replaced, count)
         stopping, self._early_stopping = config.early_stopping, None
         if (
             stopping.patience or config.evaluate_on == "validation"
@@ -91,7 +114,13 @@ class Run(ABC):
 
     def execute(self, workers: Grid, on_round: OnRound | None = None) -> Summary:
         config = self.config
+        for replaced, count in Counter(self.workload.converted).items():
+            log.warning("For DP-SGD, replaced the model's %s (%d layers).", replaced, count)
+        for notice in self.workload.notices:
+            log.warning("%s", notice)
         keep_freed_memory()
+        self._first_scores = self._test()
+        self._divergence, self._diverged_by = Divergence(self._first_scores["loss"]), ""
         with contextlib.ExitStack() as stack:
             stack.callback(forget_workload)
             gc.collect()  # or an earlier run's cycles would be frozen too, and never freed
@@ -102,9 +131,11 @@ class Run(ABC):
             try:
                 self._folder = stack.enter_context(RunFolder.claim(config, self._resumes))
                 self._journal = Journal(config, self._folder, grid, self.workload.metrics)
-                if self._resumes and (saved := self._folder.path / CHECKPOINT).is_file():
-                    checkpoint.restore(saved, self)
-                    self._catch_up()
+                if self._resumes and (self._folder.path / CHECKPOINT).is_file():
+                    self._restore()
+                else:
+                    self._record_inputs()
+                (self._folder.path / SUMMARY).unlink(missing_ok=True)
                 summary = self._finish(self._loop(on_round))
             except OSError as error:
                 raise RunFailedError(
@@ -132,6 +163,19 @@ class Run(ABC):
     def _epsilon(self) -> float | None:
         """Of the vehicle that has spent the most."""
 
+    def _record_inputs(self) -> None:
+        self._folder.write_json(INPUTS, provenance.record(self.config, self.digests), indent=2)
+        if self.IS_SIMULATED and self.workload.noised_counts is not None:
+            self._folder.write_noised_counts(self.workload.noised_counts)
+
+    def _restore(self) -> None:
+        # The checkpoint has the plain digests, which hold on a machine without the cache's key.
+        present = self.digests
+        checkpoint.restore(self._folder.path / CHECKPOINT, self)
+        provenance.check(str(self._folder.path), self.digests, present)
+        self._folder.check_tables()
+        self._catch_up()
+
     def _loop(self, on_round: OnRound | None) -> str:
         saved_s = time.perf_counter()
         with deferred_interrupt() as interrupted:
@@ -153,19 +197,23 @@ class Run(ABC):
     def _round(self) -> tuple[dict[str, Any], str | None]:
         config, strategy, dispatcher = self.config, self._strategy, self._strategy.dispatcher
         number = self._rounds = self._rounds + 1
+        began_s = self._grid.now()
         self._fit_deadline()
         with one_thread():
             arrays, _ = strategy.train_round(number, self._arrays, ConfigRecord(), self._grid)
         if arrays is not None:
             self._arrays, self._scores = arrays, None
-        if stop_reason := self._stop_reason(model_changed=arrays is not None):
+        stop_reason = self._stop_reason(arrays is not None, self._grid.now() > began_s)
+        due = stop_reason or (config.evaluate_every and number % config.evaluate_every == 0)
+        loss = self._test()["loss"] if due else None
+        self._diverged_by = self._divergence.cause(dispatcher.finished, loss, bool(stop_reason))
+        if stop_reason := "diverged" if self._diverged_by else stop_reason:
             strategy.finish()
         for attempt in dispatcher.finished:
             if attempt.outcome is Outcome.FAILED:
                 self._last_failure = f"vehicle {attempt.vehicle}: {attempt.reason}"
-        due = stop_reason or (config.evaluate_every and number % config.evaluate_every == 0)
         row = {
-            **(self._test() if due else {}),
+            **(self._test() if due or stop_reason else {}),
             "round": number,
             "virtual_s": self._grid.now(),
             "wall_s": self._wall_s(),
@@ -183,13 +231,21 @@ class Run(ABC):
             is_thin = len(self._grid.statuses()) < 2 * masks.min_cohort
             self._inner.deadline_s = max(short_s, assembly.LONGEST_S) if is_thin else short_s
 
-    def _stop_reason(self, model_changed: bool) -> str | None:
-        if self._grid.ended or self._rounds == self.config.rounds:
-            return self._grid.ended or "completed"
+    def _stop_reason(self, model_changed: bool, time_passed: bool) -> str | None:
+        if self._grid.ended:
+            return self._grid.ended
+        if (until_s := self.config.until_s) is None:
+            if self._rounds == self.config.rounds:
+                return "completed"
+        elif self._grid.now() >= until_s:
+            return "time-limit"
         stopping = self._early_stopping
         if model_changed and stopping and stopping.should_stop(self._evaluate(on_validation=True)):
             return "early-stopping"
-        return "privacy-budget" if self._is_spent() else None
+        if self._is_spent():
+            return "privacy-budget"
+        # All vehicles are in reach and none can take part, so the time would never be up.
+        return "too-few-vehicles" if until_s and not (model_changed or time_passed) else None
 
     def _is_spent(self) -> bool:
         """Whether too few vehicles have steps left to make a round."""
@@ -222,6 +278,15 @@ class Run(ABC):
         self._folder.flush()
         checkpoint.write(self._folder.path / CHECKPOINT, self)
 
+    def _applied(self) -> dict[str, float]:
+        """Where the strategy could not take the recipe as it is, so that a comparison shows it."""
+        applied = {}
+        if "strategy.server-momentum" in self._unused:
+            applied["strategy.server-momentum"] = 0.0
+        if not (self._inner.keeps_partial_work or "round.deadline" in self._unused):
+            applied["round.deadline"] = self.config.round.deadline or assembly.LONGEST_S
+        return applied
+
     def _finish(self, stop_reason: str) -> Summary:
         dispatcher, folder, budget = self._strategy.dispatcher, self._folder, self._budget
         outcomes, scores = +dispatcher.outcomes, self._test()
@@ -241,9 +306,13 @@ class Run(ABC):
             scheduler_fallbacks=getattr(self._inner.recruiter.scheduler, "fallbacks", []),
             last_failure=self._last_failure,
             stop_reason=stop_reason,
-            seeded_noise=self.SEEDED_NOISE and budget is not None,
+            seeded_noise=bool(self.IS_SIMULATED and budget and not noise_is_secret(self.config)),
+            privacy_unit=self.workload.privacy_unit,
+            first_scores=dict(self._first_scores),
+            applied=self._applied(),
+            divergence=self._diverged_by,
         )
-        folder.write_model(self._arrays)
+        folder.write_model(self._arrays, summary.guarantee())
         load_arrays(self.workload.model, self._arrays)
         self.workload.export(folder.path)
         self._journal.finish()

@@ -15,7 +15,7 @@ from sojourn.simulation.hosted import HostedOwners
 
 class SimulatedRun(Run):
     SAVED = (*Run.PROGRESS, "_enrolment", "_owners", "_grid", "_strategy", "_journal", "_folder")
-    SEEDED_NOISE = True
+    IS_SIMULATED = True
 
     _grid: MobileGrid
 

@@ -1,16 +1,21 @@
 """How a run ended, as data and in words."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
-from sojourn.errors import RunFailedError
+from sojourn.errors import InputError, RunFailedError
+from sojourn.privacy.budget import describe_guarantee
 from sojourn.server.folder import SUMMARY
 
+# Less than this is what chance gives a model that has learned nothing.
+MIN_LOSS_FALL, MIN_ACCURACY_GAIN = 0.005, 0.05
 STOP_REASONS = {
     "completed": "all rounds were run",
+    "time-limit": "its virtual time was up",
+    "diverged": "the training diverged",
     "traffic-ended": "the traffic ended",
     "too-few-vehicles": "too few vehicles came into coverage",
     "early-stopping": "the validation loss stopped falling",
@@ -37,18 +42,34 @@ class Summary:
     scheduler_fallbacks: list[int]  # the rounds in which greedy stood in for a service
     stop_reason: str
     seeded_noise: bool
+    privacy_unit: str = "record"
+    first_scores: dict[str, float | None] = field(default_factory=dict)  # of the untrained model
+    applied: dict[str, float] = field(default_factory=dict)  # defaults that its rule overrides
+    divergence: str = ""  # the evidence for it
 
     @classmethod
     def of_finished(cls, folder: Path) -> Self | None:
         """None unless the folder holds a run that has nothing left to do."""
         if not (folder / SUMMARY).is_file():
             return None
-        stored = json.loads((folder / SUMMARY).read_bytes())
-        summary = cls(folder, *(stored[field.name] for field in fields(cls)[1:]))
+        try:
+            stored = json.loads((folder / SUMMARY).read_bytes())
+            summary = cls(
+                folder, **{f.name: stored[f.name] for f in fields(cls) if f.name in stored}
+            )
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{folder / SUMMARY} is damaged. Restore it, or delete it and resume the run."
+            ) from None
         return None if summary.stop_reason == "interrupted" else summary
 
     def checked(self) -> Self:
-        """Raises, with the likely cause, if nothing was delivered."""
+        """Raises, with the likely cause, if the run diverged or nothing was delivered."""
+        if self.stop_reason == "diverged":
+            raise RunFailedError(
+                f"The training diverged by round {self.rounds}: {self.divergence}. Try a lower "
+                f"learning rate, less momentum or standardised data. See {self.folder}"
+            )
         if self.delivered or self.stop_reason == "interrupted":
             return self
         if self.last_failure:
@@ -57,7 +78,7 @@ class Summary:
             cause = "No round got as many updates as secure-aggregation.min-cohort"
         elif self.scheduled:
             cause = f"All were lost: {self._losses()}"
-        elif self.stop_reason != "completed":
+        elif self.stop_reason not in ("completed", "time-limit"):
             cause = f"Nobody was scheduled before {STOP_REASONS[self.stop_reason]}"
         else:
             cause = (
@@ -97,8 +118,31 @@ class Summary:
         if self.scheduler_fallbacks:
             lines.append(f"Scheduler  greedy stood in for {len(self.scheduler_fallbacks)} rounds")
         if self.epsilon is not None:
-            seeded = " (seeded, simulated noise)" if self.seeded_noise else ""
-            lines.append(f"Privacy    ε ≤ {self.epsilon:.2f} for every vehicle{seeded}")
+            lines.append(f"Privacy    {self.guarantee()}")
         if self.stop_reason == "interrupted":
             lines.append(f"Go on with sojourn run --resume --out {self.folder}")
-        return "\n".join([*lines, f"Results    {self.folder}"])
+        lines.append(f"Results    {self.folder}")
+        if not self.has_improved():
+            first = self.first_scores["loss"]
+            lines.append(
+                f"The model ended no better than it began: its loss went from {first:.4g} to "
+                f"{self.loss:.4g}."
+            )
+        return "\n".join(lines)
+
+    def guarantee(self) -> str:
+        """What differential privacy promises for the model, in words."""
+        if self.epsilon is None or self.budget is None:
+            return "none: it was trained without differential privacy"
+        bound = describe_guarantee(self.epsilon, self.budget["delta"], self.privacy_unit)
+        if self.seeded_noise:
+            return f"simulated only: {bound}, but the noise is seeded and protects nothing"
+        return bound
+
+    def has_improved(self) -> bool:
+        """Also true where that is unknown. Under noise, accuracy and loss can both rise."""
+        first_loss, first_accuracy = map(self.first_scores.get, ("loss", "accuracy"))
+        if first_loss is None or self.loss is None:
+            return True
+        gain = (self.accuracy or 0) - (first_accuracy or 0)
+        return first_loss - self.loss > MIN_LOSS_FALL * abs(first_loss) or gain > MIN_ACCURACY_GAIN

@@ -34,9 +34,7 @@ class Enrolment:
     def state(self, node: int) -> RecordDict:
         if node not in self.states:
             state = self.states[node] = RecordDict()
-            if budget := self._workload.budget:
-                ledger = Ledger(state_vault(state), self._workload.ledger_name)
-                ledger.enrol(budget, int(self._workload.examples[node]))
+            self._workload.enrol(node, state_vault(state))
             if self.roster:
                 certificate = self._authority.certify(keys.vehicle_key(state_vault(state)))
                 keys.pin(state_vault(state), self._authority.public_key, certificate)

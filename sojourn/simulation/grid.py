@@ -80,6 +80,7 @@ class MobileGrid(LocalGrid, Fleet):
             self._road = Road(frames, traffic.step_s, self.cells, self.size)
             self.close = weakref.finalize(self, resources.pop_all().close)
         self._patience_s = PATIENCE_S if traffic.endless else math.inf
+        self._until_s = config.until_s or math.inf
         self._timeline = Timeline(self._road, config.radio, config.seed)
         edge_gain = self._timeline.channel.planning_gain(edge_m)
         self.hardware = Hardware.draw(config, self.size, edge_gain)
@@ -109,7 +110,7 @@ class MobileGrid(LocalGrid, Fleet):
     def wait_until(self, time_s: float) -> None:
         if time_s == math.inf and not self._timeline.jobs:
             time_s = self.now() + self._patience_s
-        for job in self._timeline.advance(time_s):
+        for job in self._timeline.advance(min(time_s, self._until_s)):
             del self._work[job.id]
             self._keep(job)
             if job.outcome is Outcome.DELIVERED:
@@ -119,6 +120,8 @@ class MobileGrid(LocalGrid, Fleet):
             self._endings.append(Ending(job.id, job.outcome or Outcome.FAILED, job.end_s))
         if self._road.ended:
             self.ended = "traffic-ended"
+        elif self.now() >= self._until_s:
+            self.ended = "time-limit"
 
     def catch_up(self) -> None:
         """Bring the road to a restored clock. Traffic is repeatable, so it is never saved."""
@@ -241,7 +244,7 @@ class MobileGrid(LocalGrid, Fleet):
         """Returns at the timeout, or once every vehicle has answered or gone."""
         ids = self.push_messages(messages)
         deadline_s = math.inf if timeout is None else self.now() + timeout
-        while self.now() < deadline_s and any(i in self._work for i in ids):
+        while self.now() < deadline_s and not self.ended and any(i in self._work for i in ids):
             self.wait_until(deadline_s)
         replies = self.pull_messages(ids)
         self.recall(ids)

@@ -1,6 +1,7 @@
 """Labelled data sets, in their makers' file layouts."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,13 +38,16 @@ class Splits:
     train: Rows
     test: Rows
     outputs: int  # classes, or numbers to predict
+    validation: Rows | None = None  # given where the training rows are private
+    notices: tuple[str, ...] = ()
 
 
 def splits_of(
     train: Pair, test: Pair | None, source: Path, pixels: tuple[float, float] = OTHER_PIXELS
 ) -> Splits:
     """Targets that are not floating-point are labels, and are numbered in sorted order."""
-    pairs = [_checked(pair, source) for pair in (train, test) if pair]
+    check_pairs(pairs := [pair for pair in (train, test) if pair], source)
+    pairs = [_for_training(pair, source) for pair in pairs]
     if len({(inputs.shape[1:], targets.shape[1:]) for inputs, targets in pairs}) > 1:
         raise InputError(f"The training and test data of {source} differ in shape.")
     outputs = math.prod(pairs[0][1].shape[1:])
@@ -62,19 +66,31 @@ def splits_of(
     return Splits(parts[0], parts[1], outputs)
 
 
-def _checked(pair: Pair, source: Path) -> Pair:
+def check_pairs(pairs: Sequence[Pair], source: Path) -> None:
+    for inputs, targets in pairs:
+        if not (inputs.ndim and targets.ndim) or len(inputs) != len(targets) or not len(inputs):
+            raise InputError(
+                f"{source} has inputs of {inputs.shape} for targets of {targets.shape}."
+            )
+        if inputs.dtype.kind not in "fiub":
+            raise InputError(f"The inputs in {source} are {inputs.dtype}, and not numbers.")
+        if any(
+            each.dtype.kind == "f" and not np.isfinite(each).all() for each in (inputs, targets)
+        ):
+            raise InputError(f"{source} holds NaN or infinity.")
+
+
+def is_one_hot(targets: NDArray[Any]) -> bool:
+    is_table = targets.ndim == 2 and targets.shape[1] > 1
+    return bool(is_table and np.isin(targets, (0, 1)).all() and (targets.sum(axis=1) == 1).all())
+
+
+def _for_training(pair: Pair, source: Path) -> Pair:
     inputs, targets = pair
-    if not (inputs.ndim and targets.ndim) or len(inputs) != len(targets) or not len(inputs):
-        raise InputError(f"{source} has inputs of {inputs.shape} for targets of {targets.shape}.")
-    if inputs.dtype.kind not in "fiub":
-        raise InputError(f"The inputs in {source} are {inputs.dtype}, and not numbers.")
-    if any(part.dtype.kind == "f" and not np.isfinite(part).all() for part in pair):
-        raise InputError(f"{source} holds NaN or infinity.")
     if inputs.dtype != np.uint8 or inputs.ndim < 4:
         inputs = inputs.astype(np.float32).reshape(len(inputs), *inputs.shape[1:] or (1,))
-    is_table = targets.ndim == 2 and targets.shape[1] > 1
-    if is_table and np.isin(targets, (0, 1)).all() and (targets.sum(axis=1) == 1).all():
-        return inputs, targets.argmax(axis=1)  # one-hot
+    if is_one_hot(targets):
+        return inputs, targets.argmax(axis=1)
     if targets.dtype.kind == "f":
         return inputs, targets.astype(np.float32)
     if targets.size == len(targets):

@@ -5,21 +5,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sojourn.radio.cells import Ints
+from sojourn.radio.cells import Floats, Ints
 
 LEAST_EXAMPLES = 10
+DECILES = 10
 
 
 def iid(examples: int, vehicles: int, random: np.random.Generator) -> list[Ints]:
     return np.array_split(random.permutation(examples), vehicles)
 
 
-def groups_of(targets: NDArray[Any]) -> Ints:
-    """Labels as they are; numbers to predict by their decile."""
+def groups_of(targets: NDArray[Any], reference: NDArray[Any]) -> Ints:
+    """Labels as they are; numbers to predict by their decile among the reference's."""
     if targets.dtype.kind != "f":
         return targets
-    first = targets.reshape(len(targets), -1)[:, 0]
-    return np.searchsorted(np.quantile(first, np.arange(1, 10) / 10), first)
+    first, known = (each.reshape(len(each), -1)[:, 0] for each in (targets, reference))
+    return np.searchsorted(np.quantile(known, np.arange(1, DECILES) / DECILES), first)
 
 
 def dirichlet(labels: Ints, vehicles: int, alpha: float, random: np.random.Generator) -> list[Ints]:
@@ -37,6 +38,20 @@ def dirichlet(labels: Ints, vehicles: int, alpha: float, random: np.random.Gener
     rank = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     takers = np.repeat(np.arange(vehicles), np.maximum(least - sizes, 0))
     owner[random.choice(by_owner[rank >= least], len(takers), replace=False)] = takers
+    return _shares(owner, vehicles)
 
+
+def by_record(groups: Ints, draws: Floats, proportions: Floats) -> list[Ints]:
+    """Each record's holder follows from its own draw, so no record's depends on another record.
+
+    `proportions` has a row for each group and a column for each vehicle. A vehicle may get nothing.
+    """
+    owner = np.empty(len(groups), np.int64)
+    for group, edges in enumerate(proportions.cumsum(axis=1)[:, :-1]):
+        owner[groups == group] = np.searchsorted(edges, draws[groups == group], side="right")
+    return _shares(owner, proportions.shape[1])
+
+
+def _shares(owner: Ints, vehicles: int) -> list[Ints]:
     ends = np.cumsum(np.bincount(owner, minlength=vehicles))
     return np.split(np.argsort(owner, kind="stable"), ends[:-1])

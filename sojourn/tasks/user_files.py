@@ -8,8 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from sojourn.config import TaskSettings
 from sojourn.errors import InputError
+from sojourn.settings import Settings
+from sojourn.settings import load as load_settings
 from sojourn.tasks.datasets import Pair, Splits, splits_of
+from sojourn.tasks.public_rows import divide, private_splits
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
 TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
@@ -17,7 +21,38 @@ _INPUT_WORDS = {"x", "images", "inputs", "features", "data"}
 _TARGET_WORDS = {"y", "labels", "targets", "target"}
 
 
-def npz(path: Path) -> Splits:
+def load(settings: TaskSettings, is_private: bool) -> Splits:
+    """With `is_private`, all that decides the model's shape comes from the public rows."""
+    path = Path(settings.name)
+    train, test = _read(path, settings)
+    division = divide(train, test, settings.validation, path) if is_private else None
+    if path.is_dir():
+        shown = train[0][np.append(division.test, division.validation)] if division else train[0]
+        if _is_grey(shown) and (not test or _is_grey(test[0])):
+            train, test = (train[0][:, :1], train[1]), test and (test[0][:, :1], test[1])
+    return private_splits(train, test, division, path) if division else splits_of(train, test, path)
+
+
+def public_rows(config: Settings) -> dict[str, list[int]]:
+    """List the training rows of a private run's data that become `test` and `validation` data.
+
+    Rows count from 0. A folder's images count in the sorted order of their paths.
+    """
+    task = load_settings(config).task
+    path = Path(task.name)
+    division = divide(*_read(path, task), task.validation, path)
+    return {"test": division.test.tolist(), "validation": division.validation.tolist()}
+
+
+def _read(path: Path, settings: TaskSettings) -> tuple[Pair, Pair | None]:
+    return _image_folder(path, settings.image_size) if path.is_dir() else _npz(path)
+
+
+def _is_grey(images: NDArray[Any]) -> bool:
+    return bool((images == images[:, :1]).all())
+
+
+def _npz(path: Path) -> tuple[Pair, Pair | None]:
     """Arrays named `x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test`, or alike."""
     try:
         with np.load(path) as file:
@@ -44,18 +79,15 @@ def npz(path: Path) -> Splits:
             "or x_train, y_train, x_test and y_test."
         )
     test = None if test_x is None or test_y is None else (_channels_first(test_x), test_y)
-    return splits_of((_channels_first(x), y), test, path)
+    return (_channels_first(x), y), test
 
 
-def image_folder(folder: Path, size: int) -> Splits:
+def _image_folder(folder: Path, size: int) -> tuple[Pair, Pair | None]:
     """A folder per class, either directly or under `train` and `test`."""
     children = {child.name.lower(): child for child in _visible(folder)}
     train = children.get("train") or children.get("training")
     test = next((children[name] for name in TEST_FOLDERS if name in children), None)
-    pairs = [_images(part, size) for part in (train or folder, train and test) if part]
-    if all((images == images[:, :1]).all() for images, _ in pairs):
-        pairs = [(images[:, :1], labels) for images, labels in pairs]  # grey
-    return splits_of(pairs[0], pairs[1] if len(pairs) > 1 else None, folder)
+    return _images(train or folder, size), _images(test, size) if train and test else None
 
 
 def _images(folder: Path, size: int) -> Pair:

@@ -147,6 +147,7 @@ def test_port_gets_a_stale_vehicles_unfinished_work(tmp_path):
         train__epochs=9,
         task__model="mlp",
         fleet__sample_ms=50,
+        strategy__recipe="paper",
     )
     done = {
         int(a["steps"]) for a in table(tmp_path / "attempts.csv") if a["outcome"] == "delivered"

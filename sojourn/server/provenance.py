@@ -1,0 +1,123 @@
+"""What a run was made from, by content, so that an old result is never taken for a new one."""
+
+import contextlib
+import functools
+import hashlib
+import hmac
+import json
+import os
+import tempfile
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from sojourn import plugins, recipes, settings
+from sojourn.client.workload import Workload
+from sojourn.config import Config
+from sojourn.errors import InputError
+from sojourn.server.folder import INPUTS
+from sojourn.simulation.traffic import sources
+
+SUBJECTS = {
+    "code": "code of its task or strategy",
+    "data": "data or the first weights",
+    "traffic": "traffic or the table of units",
+    "policies": "stored policy or predictor",
+}
+_POLICY_KEYS = ("radio.policy", "scheduler.policy", "scheduler.predictor-weights")
+
+Digests = dict[str, str]
+
+
+class StaleRunError(InputError):
+    """A run folder was made from other contents than its settings name now."""
+
+
+def digests(config: Config, workload: Workload) -> Digests:
+    """Take them before the workload's model has been trained."""
+    values = settings.dump(config)
+    references = filter(plugins.is_reference, (config.task.name, config.strategy.name))
+    return {
+        "code": _of_files(file for each in references for file in plugins.source_files(each)),
+        "data": hashlib.sha256(workload.digest()).hexdigest(),
+        "traffic": _of_files([config.roadside.table], sources.digest(config)),
+        "policies": _of_files(str(values[key]) for key in _POLICY_KEYS),
+    }
+
+
+def record(config: Config, plain: Digests) -> dict[str, str]:
+    """The content of `inputs.json`.
+
+    A plain digest of private data would confirm a guess at one record. So a run with secret noise
+    keys its digests, with a key that stays in its user's cache.
+    """
+    if not recipes.noise_is_secret(config):
+        return plain | {"version": own_version(), "key": ""}
+    key = _digest_key()
+    keyed = {name: hmac.digest(key, each.encode(), "sha256").hex() for name, each in plain.items()}
+    return keyed | {"version": own_version(), "key": hashlib.sha256(key).hexdigest()[:16]}
+
+
+def is_comparable(config: Config) -> bool:
+    """Whether this version made the run in `out`, and left a record that can be checked here."""
+    before = _stored(Path(config.out))
+    return all(before.get(name) == value for name, value in record(config, {}).items())
+
+
+def check_folder(config: Config, plain: Digests) -> None:
+    """Raise if the run in `out` was made from other contents.
+
+    Another version of Sojourn is no obstacle, since every later one must finish a checkpoint.
+    """
+    before, now = _stored(Path(config.out)), record(config, plain)
+    if before.get("key") == now["key"]:
+        check(config.out, before, now)
+
+
+def check(folder: str, before: Digests, now: Digests) -> None:
+    for name, subject in SUBJECTS.items():
+        if before.get(name, now[name]) != now[name]:
+            raise StaleRunError(
+                f"The {subject} has changed since {folder} was started. "
+                "Undo that change, or start the run again in another --out."
+            )
+
+
+@functools.cache
+def own_version() -> str:
+    """With a digest of the package, which an editable install changes under one number."""
+    package = Path(__file__).parents[1]
+    files = sorted(path for kind in ("py", "safetensors") for path in package.rglob(f"*.{kind}"))
+    return f"{version('sojourn')}+{_of_files(files)[:12]}"
+
+
+def _stored(folder: Path) -> dict[str, str]:
+    """Empty for a run of a release that kept no such record."""
+    if not (path := folder / INPUTS).is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise InputError(f"{path} is damaged. Restore it, or delete it.") from None
+
+
+def _of_files(paths: Iterable[str | Path], first: str = "") -> str:
+    state = hashlib.sha256(first.encode())
+    for path in filter(Path.is_file, map(Path, paths)):
+        with path.open("rb") as file:
+            state.update(hashlib.file_digest(file, "sha256").digest())
+    return state.hexdigest()
+
+
+def _digest_key() -> bytes:
+    path, fresh = user_cache_path("sojourn") / "digest.key", os.urandom(32)
+    with contextlib.suppress(OSError):  # without a cache, runs are only never taken for the same
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as file:
+            file.write(fresh)
+            with contextlib.suppress(FileExistsError):  # of runs that start together, one wins
+                path.hardlink_to(file.name)
+        return path.read_bytes()
+    return fresh
