@@ -1,10 +1,18 @@
 """Every name that we take from outside Flower's public API. Check these on an upgrade."""
 
+import contextlib
+from typing import Any, cast
+
+import httpx
 from flwr.app import Array, Error, Message, RecordDict
+from flwr.app.message import make_message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
-from flwr.proto import control_pb2, recorddict_pb2
+from flwr.common.serde_utils import metadata_from_proto
+from flwr.proto import control_pb2, message_pb2, recorddict_pb2
 from flwr.serverapp import Grid
+from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
+from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -61,6 +69,60 @@ def unchecked_array(
 def is_on_ray(grid: Grid) -> bool:
     """Whether this is the Grid of Flower's simulation, whose ServerApp is Ray's driver."""
     return type(grid).__name__ == "InMemoryGrid"
+
+
+def is_on_superlink(grid: object) -> bool:
+    """Whether this is the Grid of a real SuperLink. Importing its class would take 0.4 s."""
+    return any(kind.__name__ == "HttpGrid" for kind in type(grid).__mro__)
+
+
+class Upload:
+    """A reply that a SuperLink has announced, and whose parts may still be on their way to it."""
+
+    def __init__(self, grid: Any, envelope: message_pb2.Message, tree: message_pb2.ObjectTree):
+        self._grid, self._metadata = grid, metadata_from_proto(envelope.metadata)
+        self._caller = {"node": grid.node, "run_id": grid.run.run_id}
+        self._id = tree.object_id
+        self._parts = dict.fromkeys((part.object_id for part in iterate_object_tree(tree)), b"")
+
+    def fetch(self) -> Message | None:
+        """Fetch the parts that have come, and return the reply if that was all of them."""
+        client = self._grid._runtime_client
+        for part_id in [part_id for part_id, content in self._parts.items() if not content]:
+            part = client.PullObject(
+                message_pb2.PullObjectRequest(object_id=part_id, **self._caller)
+            )
+            if not part.object_found:
+                return self._failure("The node did not finish its upload.")
+            if not part.object_available:
+                return None
+            self._parts[part_id] = part.object_content
+        with contextlib.suppress(httpx.HTTPError):  # this only frees the SuperLink's copy
+            client.ConfirmMessageReceived(
+                message_pb2.ConfirmMessageReceivedRequest(
+                    message_object_id=self._id, **self._caller
+                )
+            )
+        try:
+            reply = cast(Message, inflate_object_from_contents(self._id, self._parts))
+            set_message_id(reply, self._id)
+        except Exception as error:  # whatever one node sends must not end the run
+            return self._failure(f"The node's upload is not a message ({error!r}).")
+        return reply
+
+    def _failure(self, reason: str) -> Message:
+        return make_message(self._metadata, error=Error(ErrorCode.MESSAGE_UNAVAILABLE, reason))
+
+
+def announced_uploads(grid: Any, message_ids: list[str]) -> dict[str, Upload]:
+    """The replies that nodes have begun to send, by the id of the message that each answers."""
+    from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+
+    found = grid._runtime_client.PullMessages(PullAppMessagesRequest(message_ids=message_ids))
+    return {
+        envelope.metadata.reply_to_message_id: Upload(grid, envelope, tree)
+        for envelope, tree in zip(found.messages_list, found.message_object_trees, strict=True)
+    }
 
 
 def poll_often(grid: Grid) -> None:

@@ -23,7 +23,7 @@ from sojourn.simulation.owners import bits
 from sojourn.simulation.placement import parse_positions
 from sojourn.simulation.timeline import Job
 from sojourn.strategies.dispatcher import log
-from sojourn.strategies.plain_fleet import PlainFleet
+from sojourn.strategies.plain_fleet import PlainFleet, without_stalls
 
 BEACON_S = 1.0
 POLL_S = 0.2
@@ -33,7 +33,7 @@ class Members:
     """The SuperLink's Grid, with nodes known by their numbers and not by Flower's random ids."""
 
     def __init__(self, grid: Grid, desk_url: str, message_life_s: float) -> None:
-        self._grid, self._life_s = grid, message_life_s
+        self._grid, self._life_s = without_stalls(grid), message_life_s
         self._desk = httpx.Client(base_url=desk_url, timeout=5, trust_env=False)
         self._sent: dict[str, int] = {}
         self.overview, self._asked_s = self._fetch(), time.monotonic()
@@ -88,6 +88,7 @@ class LiveFleet(PlainFleet, LocalGrid):
     def __init__(self, members: Members, config: Config) -> None:
         PlainFleet.__init__(self, members)
         LocalGrid.__init__(self)
+        self.lossy = True
         self._members, self._config, self._earlier_s = members, config, 0.0
         if (centres_m := parse_positions(config.roadside.positions)) is not None:
             self.cells = Cells(centres_m, config.roadside.radius_m)

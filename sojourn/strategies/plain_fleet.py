@@ -1,16 +1,25 @@
 """An ordinary Grid seen as a Fleet: nodes that are all alike, on the wall clock."""
 
+import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable
-from typing import Protocol
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol, cast
 
 from flwr.app import Message
+from flwr.serverapp import Grid
 
+from sojourn.errors import RunFailedError
 from sojourn.fleet import Beacons, Ending, Fleet, Outcome, VehicleStatus
+from sojourn.flower_internals import is_on_superlink
 from sojourn.radio.cells import Cells
 from sojourn.strategies.dispatcher import log
+from sojourn.strategies.superlink import LINK_ERRORS, SuperLink
+
+MIN_GRACE_S = 15.0  # for a recalled node to answer, before its message counts as lost
+MAX_OUTAGE_S = 60.0  # for which calls to the Grid may keep failing
 
 
 class Wires(Protocol):
@@ -23,6 +32,11 @@ class Wires(Protocol):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]: ...
 
 
+def without_stalls(grid: Wires) -> Wires:
+    """The Grid itself, unless it is one whose `pull_messages` would wait for a node."""
+    return SuperLink(cast(Grid, grid)) if is_on_superlink(grid) else grid
+
+
 class PlainFleet(Fleet):
     virtual = False
     cells = Cells.everywhere()
@@ -31,12 +45,18 @@ class PlainFleet(Fleet):
     poll_s = 0.05
 
     def __init__(self, grid: Wires) -> None:
-        self._grid = grid
+        self._grid = without_stalls(grid)
+        self.lossy = is_on_superlink(grid)  # whether a link can lose a message without a word
+        self.max_wait_s = math.inf  # after which a message that nobody recalled counts as lost
         self._began_s = time.monotonic()
         # A node cannot be interrupted, so it stays busy until it answers even if recalled.
         self._busy: dict[str, int] = {}
+        self._sent_s: dict[str, float] = {}  # of every message that is not yet answered
+        self._recalled: dict[str, float] = {}  # when each one's node is free without an answer
+        self._lapses: Counter[int] = Counter()  # how often in a row a node was freed in that way
         self._aside: set[int] = set()
-        self._recalled: set[str] = set()
+        self._connected: set[int] = set()
+        self._failing_since_s: dict[str, float] = {}
         self._replies: dict[str, Message] = {}
         self._endings: list[Ending] = []
 
@@ -54,7 +74,7 @@ class PlainFleet(Fleet):
     def wait_for_vehicles(self, count: int) -> None:
         self._poll()
         for polls in itertools.count():
-            if (connected := len(list(self._grid.get_node_ids()))) >= count:  # helpers count too
+            if (connected := len(self._node_ids())) >= count:  # helpers count too
                 return
             if polls % 200 == 0:
                 log.info("Waiting for nodes to connect: %d of %d.", connected, count)
@@ -62,26 +82,30 @@ class PlainFleet(Fleet):
 
     @property
     def size(self) -> int:
-        return len({*self._grid.get_node_ids()} - self._aside)
+        return len(self._node_ids() - self._aside)
 
     def statuses(self) -> VehicleStatus:
-        free = {*self._grid.get_node_ids()} - self._aside - {*self._busy.values()}
+        free = self._node_ids() - self._aside - {*self._busy.values()}
         return VehicleStatus.alike(sorted(free))
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         messages = list(messages)
         nodes = [message.metadata.dst_node_id for message in messages]
-        ids = list(self._grid.push_messages(messages))
-        if len(ids) != len(nodes) or None in ids:
-            # Flower leaves out a message that it refused, as to a node that has just gone.
-            taken = set(ids)
+        ids: list[str] = []
+        with self._tolerating_outage("send messages"):
+            ids = list(self._grid.push_messages(messages))
+        if len(ids) != len(nodes) or not all(ids):
+            # Flower gives no id to a message that it refused, as to a node that has just gone.
+            taken = set(filter(None, ids))
             ids = [message.metadata.message_id for message in messages]
             for index, message_id in enumerate(ids):
                 if message_id not in taken:
                     ids[index] = f"refused {nodes[index]} {self.now()}"
                     self._endings.append(Ending(ids[index], Outcome.LINK_LOST, self.now()))
         refused = {ending.message_id for ending in self._endings}
-        self._busy |= {i: node for i, node in zip(ids, nodes, strict=True) if i not in refused}
+        sent = {i: node for i, node in zip(ids, nodes, strict=True) if i not in refused}
+        self._busy |= sent
+        self._sent_s |= dict.fromkeys(sent, self.now())
         return ids
 
     def endings(self) -> list[Ending]:
@@ -94,14 +118,14 @@ class PlainFleet(Fleet):
     def recall(self, message_ids: Iterable[str]) -> None:
         for message_id in message_ids:
             self._replies.pop(message_id, None)
-            if message_id in self._busy:
-                self._recalled.add(message_id)
+            if self._is_awaited(message_id):
+                self._recalled[message_id] = self.now() + self._grace_s(message_id)
 
     def hurry(self, message_ids: Iterable[str]) -> None:
         """Flower gives a node one message at a time, so there is only waiting."""
 
     def stationary(self) -> list[int]:
-        return sorted(self._grid.get_node_ids())
+        return sorted(self._node_ids())
 
     def set_aside(self, node_ids: Iterable[int]) -> None:
         self._aside.update(node_ids)
@@ -110,24 +134,73 @@ class PlainFleet(Fleet):
         give_up_s = self.now() + timeout_s
         # Two messages at once to a simulated node would lose an update of its state.
         nodes = {message.metadata.dst_node_id for message in messages} - self._aside
-        while nodes & {*self._busy.values()} and self.now() < give_up_s:
+        while not self.lossy and nodes & {*self._busy.values()} and self.now() < give_up_s:
             self.wait_until(give_up_s)
         ids = self.push_messages(messages)
-        while any(i in self._busy for i in ids) and self.now() < give_up_s:
+        while any(map(self._is_awaited, ids)) and self.now() < give_up_s:
             self.wait_until(give_up_s)
         replies = self.pull_messages([i for i in ids if i in self._replies])
         self._endings = [ending for ending in self._endings if ending.message_id not in ids]
         self.recall(ids)
         return replies
 
+    def _is_awaited(self, message_id: str) -> bool:
+        return message_id in self._busy and message_id not in self._recalled
+
+    def _grace_s(self, message_id: str) -> float:
+        """How long a recalled message keeps its node busy, if no answer comes.
+
+        A node that lost the message to a cut link never answers, and looks just like a slow one.
+        The time doubles with each lapse, so that messages do not pile up at a slow node.
+        """
+        age_s = self.now() - self._sent_s[message_id]
+        return max(age_s, MIN_GRACE_S) * 2.0 ** self._lapses[self._busy[message_id]]
+
     def _poll(self) -> bool:
-        replies = list(self._grid.pull_messages(list(self._busy))) if self._busy else []
+        replies: list[Message] = []
+        if self._sent_s:
+            with self._tolerating_outage("fetch replies"):
+                replies = list(self._grid.pull_messages(list(self._sent_s)))
         for reply in replies:
             message_id = reply.metadata.reply_to_message_id
-            self._busy.pop(message_id, None)
-            if message_id in self._recalled:
-                self._recalled.remove(message_id)
-            else:
+            if self._is_awaited(message_id):
                 self._replies[message_id] = reply
                 self._endings.append(Ending(message_id, Outcome.DELIVERED, self.now()))
+                del self._lapses[self._busy[message_id]]
+            for unanswered in (self._sent_s, self._busy, self._recalled):
+                unanswered.pop(message_id, None)
+        if self.lossy:
+            self._free_silent_nodes()
         return bool(replies)
+
+    def _free_silent_nodes(self) -> None:
+        """Their messages are still polled for, so that a late reply leaves the SuperLink."""
+        now_s = self.now()
+        for message_id, node in list(self._busy.items()):
+            if now_s >= self._recalled.get(message_id, self._sent_s[message_id] + self.max_wait_s):
+                if self._is_awaited(message_id):
+                    self._endings.append(Ending(message_id, Outcome.LINK_LOST, now_s))
+                self._recalled.pop(message_id, None)
+                del self._busy[message_id]
+                self._lapses[node] += 1
+
+    def _node_ids(self) -> set[int]:
+        with self._tolerating_outage("list its nodes"):
+            self._connected = set(self._grid.get_node_ids())
+        return self._connected
+
+    @contextlib.contextmanager
+    def _tolerating_outage(self, action: str) -> Iterator[None]:
+        """Go on without the result of a call to the Grid that fails, unless it keeps failing."""
+        try:
+            yield
+        except LINK_ERRORS as error:
+            if action not in self._failing_since_s:
+                log.warning("The Grid failed to %s (%r). The run goes on.", action, error)
+            if self.now() - self._failing_since_s.setdefault(action, self.now()) > MAX_OUTAGE_S:
+                raise RunFailedError(
+                    f"The Grid has failed to {action} for over {MAX_OUTAGE_S:g} s ({error!r}). "
+                    "See the SuperLink's log."
+                ) from error
+        else:
+            self._failing_since_s.pop(action, None)
