@@ -26,6 +26,11 @@ class EventStrategy(Strategy):
     def gather(self, messages: Iterable[Message]) -> Iterator[Message]:
         """Send what `configure_train` made, and yield replies until the round's barrier."""
 
+    @property
+    def window_s(self) -> float:
+        """The longest that a round waits for a node."""
+        return self.timeout_s
+
     def bind(self, grid: Grid, timeout_s: float | None = None) -> None:
         if grid is not self._grid:
             self._grid = grid
@@ -57,6 +62,8 @@ class EventStrategy(Strategy):
         log.info("Starting %s strategy:", type(self).__name__)
         self.summary()
         self.bind(grid, timeout)
+        if isinstance(fleet := self.dispatcher.fleet, PlainFleet):
+            fleet.max_wait_s = timeout + self.window_s  # asynchronous rounds recall nobody
         train_config = train_config or ConfigRecord()
         evaluate_config = evaluate_config or ConfigRecord()
         result = Result(initial_arrays)
@@ -68,7 +75,7 @@ class EventStrategy(Strategy):
             result.arrays = result.arrays if arrays is None else arrays
             log.info("[ROUND %d/%d] so far: %s", number, num_rounds, self.dispatcher.tally())
             asked = list(self.configure_evaluate(number, result.arrays, evaluate_config, grid))
-            answers = grid.send_and_receive(asked, timeout=timeout) if asked else []
+            answers = self._exchange(grid, asked, timeout) if asked else []
             on_nodes = self.aggregate_evaluate(number, answers)
             on_server = evaluate_fn(number, result.arrays) if evaluate_fn else None
             for history, metrics in (
@@ -84,6 +91,13 @@ class EventStrategy(Strategy):
         self.finish()
         log.info("Final results:\n%s", result)
         return result
+
+    def _exchange(self, grid: Grid, asked: list[Message], timeout_s: float) -> Iterable[Message]:
+        """Where a link can be cut, evaluation waits for a node no longer than training does."""
+        fleet = self.dispatcher.fleet
+        if isinstance(fleet, PlainFleet) and fleet.lossy:
+            return fleet.ask(asked, self.window_s)
+        return grid.send_and_receive(asked, timeout=timeout_s)
 
     def _stop_reason(self, model_changed: bool, metrics: MetricRecord | None) -> str | None:
         stopping = self.early_stopping

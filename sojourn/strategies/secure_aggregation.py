@@ -93,6 +93,10 @@ class SecureAggregation(EventStrategy):
         self.early_stopping = self.strategy.early_stopping
         self.strategy.once_a_round = True
 
+    @property
+    def window_s(self) -> float:
+        return self.strategy.window_s
+
     def summary(self) -> None:
         log.info("\t├──> Masked, in batches of at least %d", self.min_cohort)
         log.info("\t├──> α is at most %g inside a mask", MOST_MASKED_ALPHA)
