@@ -44,7 +44,34 @@ def simulating_superlink(home, **more):
     env = environment(FLWR_HOME=str(home), FLWR_LOCAL_SUPERLINK_HTTP_API_PORT=str(port), **more)
     command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
     command += ["--port", str(port), "--control-api-address", f"127.0.0.1:{getFreeSocketPort()}"]
+    with serving(command, env, home, port):
+        yield _flwr_run(env)
 
+
+@contextlib.contextmanager
+def superlink(home):
+    """Yields the port for SuperNodes, and a function that runs an app on them."""
+    port = getFreeSocketPort()
+    env = environment(FLWR_HOME=str(home))
+    connection = f'address = "127.0.0.1:{port}"\ninsecure = true\n'
+    (home / "config.toml").write_text(
+        f'[superlink]\ndefault = "own"\n[superlink.own]\n{connection}'
+    )
+    command = ["flower-superlink", "--insecure", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--control-api-address", f"127.0.0.1:{getFreeSocketPort()}"]
+    command += ["--fleet-api-address", f"127.0.0.1:{getFreeSocketPort()}"]
+    with serving(command, env, home, port):
+        yield port, _flwr_run(env)
+
+
+def supernode(home, port, config):
+    command = ["flower-supernode", "--insecure", "--superlink", f"127.0.0.1:{port}"]
+    command += ["--port", str(getFreeSocketPort()), "--node-config", config]
+    home.mkdir()
+    return serving(command, environment(FLWR_HOME=str(home)), home)
+
+
+def _flwr_run(env):
     def flwr(*arguments):
         return subprocess.check_output(["flwr", *arguments], env=env, text=True, timeout=400)
 
@@ -55,5 +82,4 @@ def simulating_superlink(home, **more):
         (found,) = json.loads(flwr("ls", "--run-id", run_id, "--format", "json"))["runs"]
         return found["status"], output  # `flwr run` exits 0 even when the run failed
 
-    with serving(command, env, home, port):
-        yield run
+    return run
