@@ -59,8 +59,8 @@ def create_app(make_scheduler: Callable[[], Scheduler], token: str = "") -> Fast
         return Response(wire.Answer.of(plan).model_dump_json(), media_type="application/json")
 
     @app.get("/v1/policy")
-    def policy() -> dict[str, float | None]:
-        return {"over_selection": over_selection}
+    def policy() -> wire.Policy:
+        return wire.Policy.model_construct(over_selection=over_selection)
 
     @app.get("/health")
     def health() -> dict[str, str]:

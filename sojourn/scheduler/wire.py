@@ -1,15 +1,17 @@
 """An Offer and a Plan as the service's JSON."""
 
+import math
 from dataclasses import asdict, fields
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
 
 from sojourn.fleet import UNLIMITED_STEPS, Assignment, VehicleStatus
 from sojourn.scheduler.offer import Choice, Experience, Offer, Plan
 
 MOST_VEHICLES = 20_000
+MAX_OVER_SELECTION = 10
 
 Amount = Annotated[float, Field(ge=0)]  # may be "Infinity"
 Rate = Annotated[float, Field(gt=0)]
@@ -17,6 +19,9 @@ Finite = Annotated[float, Field(ge=-1e15, le=1e15)]
 Size = Annotated[float, Field(ge=0, le=1e15)]
 Count = Annotated[int, Field(ge=0, le=UNLIMITED_STEPS)]
 Positive = Annotated[int, Field(ge=1, le=UNLIMITED_STEPS)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+# JSON has no infinity, so this is the one string that an answer may give for a number.
+Window = Annotated[float, BeforeValidator(lambda value: math.inf if value == "Infinity" else value)]
 
 
 class _Body(BaseModel):
@@ -107,23 +112,39 @@ class Request(_Body):
         )
 
 
-class Answer(_Body):
-    rows: list[Count]
-    window_s: list[float]
-    bandwidth_share: list[float]
-    alpha_exponent: list[float]
+class Policy(BaseModel, strict=True):
+    over_selection: Annotated[float, Field(ge=1, le=MAX_OVER_SELECTION, allow_inf_nan=False)] | None
+
+
+class Answer(_Body, strict=True):
+    rows: Annotated[list[Count], FailFast()]
+    window_s: Annotated[list[Window], FailFast()]
+    bandwidth_share: Annotated[list[Size], FailFast()]  # more than 1 counts as 1
+    alpha_exponent: Annotated[list[Fraction], FailFast()]
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
+        """The plan is not checked here, so that the run that gets it can say what is wrong."""
         wishes = np.broadcast_arrays(plan.window_s, plan.bandwidth_share, plan.alpha_exponent)
         lists = [part.tolist() for part in (plan.rows, *wishes)]
-        return cls(**dict(zip(cls.model_fields, lists, strict=True)))
+        return cls.model_construct(**dict(zip(cls.model_fields, lists, strict=True)))
 
     def plan(self, vehicles: int) -> Plan:
-        wishes = np.array([self.window_s, self.bandwidth_share, self.alpha_exponent])
-        if wishes.shape != (3, vehicles) or max(self.rows, default=0) >= vehicles:
-            raise ValueError("the answer is for other vehicles")
-        return Plan(np.array(self.rows, np.int64), *wishes)
+        """Raises ValueError unless this is a plan for an offer of so many vehicles."""
+        columns = {name: np.array(column, float) for name, column in self if name != "rows"}
+        for name, column in columns.items():
+            if len(column) != vehicles:
+                raise ValueError(f"{name} has {len(column)} entries for {vehicles} vehicles")
+        rows, window_s = np.array(self.rows, np.int64), columns["window_s"]
+        if rows.max(initial=0) >= vehicles:
+            raise ValueError(f"rows has {rows.max()}, but the offer's last row is {vehicles - 1}")
+        # A vehicle that is not chosen may well have no time left.
+        wrong = np.isnan(window_s)
+        wrong[rows] |= window_s[rows] <= 0
+        if wrong.any():
+            row = wrong.argmax()
+            raise ValueError(f"window_s.{row} should be positive, but is {window_s[row]}")
+        return Plan(rows, **columns)
 
 
 _OWN_COLUMNS = ("sojourn_s", "typical_sojourn_s", "cell")
