@@ -290,6 +290,8 @@ class Run(ABC):
     def _finish(self, stop_reason: str) -> Summary:
         dispatcher, folder, budget = self._strategy.dispatcher, self._folder, self._budget
         outcomes, scores = +dispatcher.outcomes, self._test()
+        if not dispatcher.turns:
+            self._last_failure = getattr(self._inner.recruiter.scheduler, "complaint", "")
         summary = Summary(
             folder=folder.path,
             rounds=self._rounds,
