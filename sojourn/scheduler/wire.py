@@ -19,7 +19,6 @@ Finite = Annotated[float, Field(ge=-1e15, le=1e15)]
 Size = Annotated[float, Field(ge=0, le=1e15)]
 Count = Annotated[int, Field(ge=0, le=UNLIMITED_STEPS)]
 Positive = Annotated[int, Field(ge=1, le=UNLIMITED_STEPS)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
 # JSON has no infinity, so this is the one string that an answer may give for a number.
 Window = Annotated[float, BeforeValidator(lambda value: math.inf if value == "Infinity" else value)]
 
@@ -120,7 +119,7 @@ class Answer(_Body, strict=True):
     rows: Annotated[list[Count], FailFast()]
     window_s: Annotated[list[Window], FailFast()]
     bandwidth_share: Annotated[list[Size], FailFast()]  # more than 1 counts as 1
-    alpha_exponent: Annotated[list[Fraction], FailFast()]
+    alpha_exponent: Annotated[list[Finite], FailFast()]  # `Offer.fill` clips it to 0 to 1
 
     @classmethod
     def of(cls, plan: Plan) -> Self:

@@ -23,7 +23,7 @@ from tests.stage import run
 
 OK = b"HTTP/1.0 200 OK\r\n"
 OFFER, GREEDY_ROWS = offer([2, 1], [99, 99]), [1, 0]
-GOOD = {"rows": [0], "window_s": [50, 50], "bandwidth_share": [1, 1], "alpha_exponent": [0.5, 1]}
+GOOD = {"rows": [0], "window_s": [50, 50], "bandwidth_share": [1, 1], "alpha_exponent": [0.5, 1.1]}
 TRICKLE_S = 30
 
 
@@ -127,7 +127,7 @@ WRONG = [
     ({"window_s": [9]}, "window_s has 1 entries for 2 vehicles"),
     *(({"rows": [v]}, "rows") for v in (2, -1, 10**30, 0.5, "0", True)),
     *(({"bandwidth_share": [v, 1]}, "bandwidth_share.0") for v in (math.nan, math.inf, -1, "1")),
-    *(({"alpha_exponent": [v, 1]}, "alpha_exponent.0") for v in (math.nan, 2, -1, "1")),
+    *(({"alpha_exponent": [v, 1]}, "alpha_exponent.0") for v in (math.nan, -math.inf, "1")),
     ({"alpha_exponent": []}, "alpha_exponent has 0 entries"),
 ]
 UNREADABLE = [
