@@ -1,46 +1,89 @@
 """The sum of a batch's clipped per-sample gradients, in a single backward pass."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from opacus import GradSampleModule
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn.utils.rnn import PackedSequence
 
-from sojourn.privacy import layer_gradients
+from sojourn.privacy import layer_gradients, losses
 from sojourn.privacy.layer_gradients import SampleGradients
+from sojourn.privacy.losses import Loss
+from sojourn.privacy.precision import widened
+from sojourn.privacy.snapshot import preserved
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+Sums = dict[Tensor, Tensor]  # by parameter, in at least single precision
+_Found = tuple[list[SampleGradients], Tensor | float]  # with each sample's share of the clip
 
 
-def clipped_sum(
+def clipped_sum(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor, clip: float) -> Sums:
+    """No record moves the result by more than `clip`. One that is not finite is left out.
+
+    That holds for a model that `verification.choose_method` lets run in batches.
+    """
+    with preserved(model, loss):
+        traced = _single_pass(model, loss, inputs.clone(), targets.clone())
+    if traced is None:
+        with preserved(model, loss):
+            traced = _by_opacus(model, loss, inputs.clone(), targets.clone())
+    found, shares = traced
+    found = [gradients for gradients in found if gradients.parameter.requires_grad]
+    norms = torch.stack([gradients.squared_norms for gradients in found]).sum(dim=0).sqrt()
+    if (finite := norms.isfinite()).all():
+        weights = _shrinkage(norms, clip * shares)
+        return {gradients.parameter: gradients.weighted_sum(weights) for gradients in found}
+    # A weight of zero would not undo a NaN. The suspects go alone, in case one spoilt the others.
+    sums = clipped_sum_one_by_one(model, loss, inputs[~finite], targets[~finite], clip)
+    if finite.any():
+        add(sums, clipped_sum(model, loss, inputs[finite], targets[finite], clip))
+    return sums
+
+
+def clipped_sum_one_by_one(
     model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor, clip: float
-) -> dict[Tensor, Tensor]:
-    """No record moves the result by more than `clip`. One that is not finite is left out."""
-    while len(inputs):
-        found = _single_pass(model, loss, inputs, targets)
-        found = _by_opacus(model, loss, inputs, targets) if found is None else found
-        found = [gradients for gradients in found if gradients.parameter.requires_grad]
-        norms = torch.stack([gradients.squared_norms for gradients in found]).sum(dim=0).sqrt()
-        if (finite := norms.isfinite()).all():
-            weights = (clip / (norms + 1e-6)).clamp(max=1)
-            return {gradients.parameter: gradients.weighted_sum(weights) for gradients in found}
-        inputs, targets = inputs[finite], targets[finite]  # a weight of zero would not undo a NaN
-    return {}
+) -> Sums:
+    """The same by plain autograd. No pass sees two records, so the bound holds for any model."""
+    sums: Sums = {}
+    for record in zip(inputs[:, None], targets[:, None], strict=True):
+        try:
+            gradients, share = _of_record(model, loss, *record, copies=1)
+        except Exception:  # a `squeeze()` in the model may drop the dimension of a batch of one
+            gradients, share = _of_record(model, loss, *record, copies=2)
+        norms = [torch.linalg.vector_norm(gradient) for gradient in gradients.values()]
+        if norms and (norm := torch.stack(norms).norm()).isfinite():
+            weight = _shrinkage(norm, clip * share)
+            add(sums, {parameter: weight * part for parameter, part in gradients.items()})
+    return sums
 
 
-def _summed(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
-    """Taken sample by sample: a batch's mean may couple them, as class weights do."""
-    if loss is nn.functional.cross_entropy and targets.ndim == 1:
-        return nn.functional.cross_entropy(outputs, targets, reduction="sum")
-    return torch.vmap(loss)(outputs[:, None], targets[:, None]).sum()
+def add(sums: Sums, more: Sums) -> None:
+    for parameter, part in more.items():
+        sums[parameter] = sums[parameter].add_(part) if parameter in sums else part
 
 
-def _single_pass(
-    model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor
-) -> list[SampleGradients] | None:
+def _shrinkage(norms: Tensor, clip: Tensor | float) -> Tensor:
+    return (clip / (norms + 1e-6)).clamp(max=1)
+
+
+def _of_record(
+    model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor, copies: int
+) -> tuple[Sums, Tensor]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with preserved(model, loss):
+        outputs = model(torch.cat([inputs] * copies))
+        if len(outputs) != copies:
+            raise ValueError("the model's output must have one row per sample")
+        value, share = losses.of_record(loss, outputs[:1], targets.clone())
+        gradients = torch.autograd.grad(value, trained, allow_unused=True)
+    pairs = zip(trained, gradients, strict=True)
+    return {p: widened(each.to_dense()) for p, each in pairs if each is not None}, share
+
+
+def _single_pass(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> _Found | None:
     """None for a model with shared weights, or with layers that have no rule of their own."""
     trained = {
         layer: own
@@ -53,7 +96,7 @@ def _single_pass(
     ):
         return None
     with _recorded(list(trained)) as calls:
-        total = _summed(loss, model(inputs), targets)
+        total, shares = losses.of_records(loss, model(inputs), targets)
     if len({layer for layer, _, _ in calls}) < len(calls):
         return None
     # Asked for the outputs' gradients alone, autograd skips those of the weights.
@@ -66,7 +109,7 @@ def _single_pass(
             if len(back) != len(inputs):
                 raise ValueError(f"{layer} must be called with one row per sample")
             found += layer_gradients.of_layer(layer, layer_inputs, back)
-    return found
+    return found, shares
 
 
 @contextlib.contextmanager
@@ -84,23 +127,29 @@ def _recorded(layers: list[nn.Module]) -> Iterator[list[tuple[nn.Module, Any, Gr
         yield calls
 
 
-def _by_opacus(
-    model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor
-) -> list[SampleGradients]:
+def _by_opacus(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> _Found:
     wrapped = GradSampleModule(model, loss_reduction="sum", strict=False)
     hooks = [  # Opacus misreads channels-last strides
         layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(),))
         for layer in model.modules()
         if isinstance(layer, nn.Conv2d)
     ]
+    hooks += [layer.register_forward_pre_hook(_refuse_packed) for layer in model.modules()]
     try:
-        _summed(loss, wrapped(inputs), targets).backward()
+        total, shares = losses.of_records(loss, wrapped(inputs), targets)
+        total.backward()
         samples = {p: getattr(p, "grad_sample", None) for p in model.parameters()}
         if any(each is not None and len(each) != len(inputs) for each in samples.values()):
             raise ValueError("every layer must be called with one row per sample")
-        return [layer_gradients.stored(p, each) for p, each in samples.items() if each is not None]
+        found = [layer_gradients.stored(p, each) for p, each in samples.items() if each is not None]
+        return found, shares
     finally:
         for hook in hooks:
             hook.remove()
         model.zero_grad()
         wrapped.to_standard_module()
+
+
+def _refuse_packed(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+    if any(isinstance(each, PackedSequence) for each in inputs):
+        raise ValueError("packing reorders the samples, so their gradients cannot be told apart")

@@ -1,9 +1,12 @@
 """DP-SGD (Abadi et al., 2016) on Opacus's optimizer, paid for from a ledger."""
 
+import contextlib
+import logging
 import math
 import time
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,42 +16,51 @@ from torch import Tensor, nn
 
 from sojourn.errors import RefusedError
 from sojourn.privacy import conversion
-from sojourn.privacy.clipping import Loss, clipped_sum
+from sojourn.privacy.clipping import Sums, add, clipped_sum, clipped_sum_one_by_one
+from sojourn.privacy.frozen import frozen_layers, start_training
 from sojourn.privacy.ledger import Ledger
+from sojourn.privacy.losses import Loss
 from sojourn.privacy.noise import Noise, SeededNoise, noise_for
+from sojourn.privacy.precision import unfuse_where_wrong
+from sojourn.privacy.verification import Method, choose_method
 
 CHUNK = 128  # samples whose gradients are held at once
 
 Batches = Callable[[NDArray[np.int64]], tuple[Tensor, Tensor]]
 
+log = logging.getLogger("flwr.sojourn")
+_chosen: WeakKeyDictionary[nn.Module, tuple[object, Method]] = WeakKeyDictionary()
+
 
 class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
     """Opacus's optimizer, given sums that are already clipped, and noise that can be secure."""
 
-    accumulated_iterations = 1
     generator: torch.Generator | None
 
     def __init__(self, optimizer: torch.optim.Optimizer, noise: Noise, **settings: Any) -> None:
+        unfuse_where_wrong(optimizer)
         super().__init__(optimizer, **settings)
         self._noise = noise
+        self._sums: Sums = {}
 
-    def accumulate(self, sums: dict[Tensor, Tensor]) -> None:
-        for parameter in self.params:
-            if (part := sums.get(parameter)) is not None:
-                before = parameter.summed_grad
-                parameter.summed_grad = part if before is None else before.add_(part)
+    def accumulate(self, sums: Sums) -> None:
+        add(self._sums, sums)
 
-    def add_noise(self) -> None:
+    def _set_noised_gradients(self) -> None:
         deviation = self.noise_multiplier * self.max_grad_norm
-        parameters = self.params
+        parameters, sums, self._sums = self.params, self._sums, {}
         sizes = [parameter.numel() for parameter in parameters]
         noise = self._normal(sum(sizes)).mul_(deviation).split(sizes)
         for parameter, drawn in zip(parameters, noise, strict=True):
+            # Only the noised result is rounded to 16 bits, or rounding could undo the clipping.
+            wide = drawn.to(parameter.device, torch.promote_types(parameter.dtype, drawn.dtype))
             # In the parameter's own memory order, on which fused optimizers rely.
-            parameter.grad = drawn.to(parameter).as_strided(parameter.shape, parameter.stride())
-            if parameter.summed_grad is not None:
-                parameter.grad.add_(parameter.summed_grad)
-            parameter.summed_grad = None
+            gradient = wide.as_strided(parameter.shape, parameter.stride())
+            if parameter in sums:
+                gradient += sums[parameter]
+            if self.loss_reduction == "mean":
+                gradient /= self.expected_batch_size
+            parameter.grad = gradient.to(parameter.dtype)
 
     def _normal(self, count: int) -> Tensor:
         if not isinstance(self._noise, SeededNoise):
@@ -58,8 +70,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         return torch.randn(count, generator=self.generator)
 
     def pre_step(self, closure: Any = None) -> bool:
-        self.add_noise()
-        self.scale_grad()
+        self._set_noised_gradients()
         if self.step_hook:
             self.step_hook(self)
         return True
@@ -79,6 +90,7 @@ def train_privately(
     seeded: np.random.Generator | None = None,
     before_step: Callable[[], None] | None = None,
     most_s: float = math.inf,
+    method: Method | None = None,
 ) -> int:
     """Charge the ledger, take the steps that it grants, and return their number.
 
@@ -87,55 +99,80 @@ def train_privately(
     seeded: makes a simulation repeatable.
     before_step: may add to the noised gradients what does not depend on the data.
     most_s: it stops early after this many real seconds. What was charged stays spent.
+    method: what `choose_method` gave for this model and loss. By default it is chosen here,
+        on made-up records shaped like a batch of no rows.
     """
     stop_s = time.monotonic() + most_s
-    model.train()
+    start_training(model, frozen_layers(model))
     conversion.check(model)
     account, noise = ledger.account(), noise_for(ledger.vault, seeded)
     budget = account.budget
+    granted = ledger.charge(steps, cap)
+    method = method or _method_for(model, loss, batches)
     private = PrivateOptimizer(
         optimizer,
         noise,
         noise_multiplier=budget.noise,
         max_grad_norm=clip,
         expected_batch_size=budget.sample_rate * account.examples,
+        loss_reduction="mean" if method.averaged else "sum",
     )
     if before_step:
         private.attach_step_hook(lambda _: before_step())
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    granted, checked = ledger.charge(steps, cap), False
 
-    def accumulate(rows: NDArray[np.int64]) -> None:
-        nonlocal checked
-        batch = None
-        try:
-            batch = batches(rows)
-            sums = clipped_sum(model, loss, *batch, clip)
-        except Exception:
-            # Failing on one record would tell on it, so it is left out. A broken model is not.
-            if batch:
-                clipped_sum(model, loss, conversion.dummy(batch[0]), _zeros(batch[1]), clip)
-            sums = {}
-            for half in np.array_split(rows, 2) if len(rows) > 1 else ():
-                accumulate(half)
-        if batch and not checked:
-            if conversion.mixes_samples(model, conversion.dummy(batch[0])):
-                raise RefusedError("in its model, one sample's output depends on the others")
-            checked = True
-        private.accumulate(sums)
-        # A buffer that followed the data would carry it out, with no noise on it.
-        for name, buffer in model.named_buffers():
-            buffer.copy_(buffers[name])
+    def sum_of(rows: NDArray[np.int64]) -> Sums:
+        """Failing on a record would tell on it, so it is found by halving and left out."""
+        if method.batched:
+            with contextlib.suppress(Exception):
+                return clipped_sum(model, loss, *batches(rows), clip)
+        sums: Sums = {}
+        if len(rows) > 1:
+            for half in np.array_split(rows, 2):
+                add(sums, sum_of(half))
+            return sums
+        with contextlib.suppress(Exception):
+            sums = clipped_sum_one_by_one(model, loss, *batches(rows), clip)
+        return sums
 
     for taken in range(1, granted + 1):
         rows = np.flatnonzero(noise.uniform(records) < budget.sample_rate)
         for chunk in np.array_split(rows, math.ceil(len(rows) / CHUNK)) if len(rows) else ():
-            accumulate(chunk)
+            private.accumulate(sum_of(chunk))
         private.step()  # an empty batch too
         if time.monotonic() > stop_s:
             return taken
     return granted
 
 
-def _zeros(targets: Tensor) -> Tensor:
-    return targets.new_zeros(conversion.DUMMY_ROWS, *targets.shape[1:])
+def _method_for(model: nn.Module, loss: Loss, batches: Batches) -> Method:
+    """Choose only once, unless the model or the loss has changed."""
+    setup = (
+        loss,
+        [(p.shape, p.dtype, p.requires_grad) for p in model.parameters()],
+        [(id(m), m.training, *m._forward_pre_hooks, *m._forward_hooks) for m in model.modules()],
+    )
+    if model not in _chosen or _chosen[model][0] != setup:
+        _chosen[model] = setup, _choose_without_records(model, loss, batches)
+    return _chosen[model][1]
+
+
+def _choose_without_records(model: nn.Module, loss: Loss, batches: Batches) -> Method:
+    """An empty batch has the records' shapes and types, unless it was made from an empty list."""
+    empty = None
+    with contextlib.suppress(Exception):
+        empty = [part[:0] for part in batches(np.empty(0, np.int64))]
+    if empty and not _may_be_empty_list(empty[0]):
+        try:
+            return choose_method(model, loss, *empty)
+        except Exception as error:
+            if isinstance(error, RefusedError) or not _may_be_empty_list(empty[1]):
+                raise
+    log.warning(
+        "DP-SGD could not try the model out on records shaped like an empty batch, so it takes one "
+        "record at a time. To check the model, pass method=choose_method(...) to train_privately."
+    )
+    return Method(batched=False)
+
+
+def _may_be_empty_list(part: Tensor) -> bool:
+    return part.ndim == 1 and part.is_floating_point()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from opacus import GradSampleModule
@@ -10,8 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 
+from sojourn.privacy.conversion import is_fixed_norm
+from sojourn.privacy.precision import widened
+
 FEW_CHANNELS = 4  # below this, copying the input's patches beats a grouped convolution
 VECTOR_LANES = 16  # narrower groups are faster channels-last, and wider ones channels-first
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 @dataclass(frozen=True)
@@ -24,23 +29,28 @@ class SampleGradients:
 
 
 def stored(parameter: Tensor, gradients: Tensor) -> SampleGradients:
-    rows = gradients.reshape(len(gradients), -1)
+    rows = widened(gradients).reshape(len(gradients), -1)
     return SampleGradients(
-        parameter, _squared_norms(rows), lambda weights: (weights @ rows).view(parameter.shape)
+        parameter,
+        _squared_norms(rows),
+        lambda weights: (weights.to(rows) @ rows).view(parameter.shape),
     )
 
 
 def is_supported(layer: nn.Module) -> bool:
-    return type(layer) in GradSampleModule.GRAD_SAMPLERS
+    return type(layer) in GradSampleModule.GRAD_SAMPLERS or type(layer) in BATCH_NORMS
 
 
 def of_layer(layer: nn.Module, inputs: list[Tensor], back: Tensor) -> list[SampleGradients]:
+    inputs, back = [widened(each) for each in inputs], widened(back)
     if type(layer) is nn.Linear:
         return _linear(layer, inputs[0], back)
     if type(layer) is nn.Conv2d and _is_plain(layer):
         return _convolution(layer, inputs[0], back)
     if type(layer) is nn.GroupNorm:
         return _group_norm(layer, inputs[0], back)
+    if is_fixed_norm(layer):
+        return _fixed_norm(layer, inputs[0], back)
     inputs = [each.contiguous() for each in inputs]  # Opacus misreads channels-last strides
     by_opacus = GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, inputs, back)
     return [stored(parameter, gradients) for parameter, gradients in by_opacus.items()]
@@ -50,7 +60,7 @@ def _linear(layer: nn.Linear, inputs: Tensor, back: Tensor) -> list[SampleGradie
     inputs, back = (part.reshape(len(part), -1, part.shape[-1]) for part in (inputs, back))
 
     def weighted_sum(weights: Tensor) -> Tensor:
-        return (back * weights[:, None, None]).flatten(0, 1).T @ inputs.flatten(0, 1)
+        return (back * weights.to(back)[:, None, None]).flatten(0, 1).T @ inputs.flatten(0, 1)
 
     if _norms_are_cheaper(back.shape[1], layer.weight):
         weight = SampleGradients(layer.weight, _outer_squared_norms(inputs, back), weighted_sum)
@@ -64,7 +74,7 @@ def _convolution(layer: nn.Conv2d, inputs: Tensor, back: Tensor) -> list[SampleG
     geometry = (layer.stride, layer.padding)
 
     def weighted_sum(weights: Tensor) -> Tensor:
-        scaled = back * weights[:, None, None, None]
+        scaled = back * weights.to(back)[:, None, None, None]
         return conv2d_weight(inputs, shape, scaled, *geometry)  # type: ignore[no-any-return]
 
     if _norms_are_cheaper(math.prod(back.shape[2:]), layer.weight):
@@ -84,6 +94,16 @@ def _convolution(layer: nn.Conv2d, inputs: Tensor, back: Tensor) -> list[SampleG
 
 def _group_norm(layer: nn.GroupNorm, inputs: Tensor, back: Tensor) -> list[SampleGradients]:
     normalised = functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
+    return _scale_and_shift(layer, normalised, back)
+
+
+def _fixed_norm(layer: Any, inputs: Tensor, back: Tensor) -> list[SampleGradients]:
+    mean, variance = layer.running_mean.to(inputs), layer.running_var.to(inputs)
+    normalised = functional.batch_norm(inputs, mean, variance, eps=layer.eps)
+    return _scale_and_shift(layer, normalised, back)
+
+
+def _scale_and_shift(layer: Any, normalised: Tensor, back: Tensor) -> list[SampleGradients]:
     scale = stored(layer.weight, _over_places(normalised.mul_(back)))
     return [scale] if layer.bias is None else [scale, stored(layer.bias, _over_places(back))]
 

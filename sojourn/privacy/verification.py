@@ -1,0 +1,143 @@
+"""Choosing a sound way to clip a model's gradients, on data that is public or made up."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from sojourn.errors import RefusedError
+from sojourn.privacy import conversion, losses
+from sojourn.privacy.clipping import Sums, clipped_sum, clipped_sum_one_by_one
+from sojourn.privacy.frozen import frozen_layers, start_training
+from sojourn.privacy.losses import Loss
+from sojourn.privacy.precision import widened
+from sojourn.privacy.repeatable import WithoutNoise, seeded
+from sojourn.privacy.snapshot import preserved
+
+TRIAL_CLIP = 1e-4  # so small that every record is clipped, and a wrong norm shows
+TOLERANCE = 1e-2  # of a parameter's gradient; rounding can tip a ReLU over
+OUTLIER = 1e4
+MAX_TRIAL_CLASSES = 64
+
+
+@dataclass(frozen=True)
+class Method:
+    """How DP-SGD trains one model with one loss."""
+
+    batched: bool  # or else each record takes a pass of its own, which is always sound
+    averaged: bool = True  # the loss is the records' mean, and not their sum
+
+
+def choose_method(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Method:
+    """Compare the batched clipped sum with autograd on one record at a time, at random weights.
+
+    The model is put in train mode, and is otherwise left as it was. `inputs` and `targets` are a
+    few public records, or an empty batch that gives only their shapes and types.
+    Raises RefusedError if the model or the loss mixes the records of a batch.
+    """
+    start_training(model, frozen_layers(model))
+    conversion.check(model)
+    if not len(inputs):
+        inputs, targets = conversion.dummy(inputs), _made_up_targets(targets)
+    rows = torch.linspace(0, len(inputs) - 1, conversion.DUMMY_ROWS).long()
+    inputs, targets = inputs[rows], targets[rows]
+    padded = _padded(conversion.dummy(inputs)), _made_up_targets(targets)
+    with preserved(model, loss), seeded(inputs.device):
+        _randomise(model)
+        trials = [_try(model, loss, inputs, targets)]
+        try:
+            trials.append(_try(model, loss, *padded))
+        except RefusedError:
+            raise
+        except Exception:  # not every model can take such records
+            pass
+    methods = [method for method in trials if method]
+    return Method(
+        batched=bool(methods) and all(method.batched for method in methods),
+        averaged=all(method.averaged for method in methods),
+    )
+
+
+def _try(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Method | None:
+    """Return None if these records have no finite gradient, and so show nothing."""
+    with WithoutNoise():
+        with preserved(model), torch.no_grad():
+            outputs = model(inputs.clone())
+        if not isinstance(outputs, Tensor) or outputs.shape[:1] != inputs.shape[:1]:
+            raise RefusedError("its model's output is not one tensor with a row for each sample")
+        with seeded(inputs.device) as has_drawn:
+            expected = clipped_sum_one_by_one(model, loss, inputs, targets, TRIAL_CLIP)
+            batched = not has_drawn()  # chance may take a branch that no trial sees
+        if conversion.mixes_samples(model, inputs):
+            raise RefusedError("in its model, one sample's output depends on the others")
+        averaged = _is_averaged(loss, outputs, targets)
+        if not any(gradient.any() for gradient in expected.values()):
+            return None
+        try:
+            batched = batched and _agree(
+                clipped_sum(model, loss, inputs, targets, TRIAL_CLIP), expected
+            )
+        except Exception:
+            batched = False
+        batched = batched and not conversion.mixes_samples(model, inputs, OUTLIER)
+    return Method(batched, averaged)
+
+
+def _agree(found: Sums, expected: Sums) -> bool:
+    # The floor is for gradients that are zero but for rounding, such as a bias before a norm.
+    floor = TOLERANCE * TRIAL_CLIP
+    expected = {parameter: torch.zeros_like(part) for parameter, part in found.items()} | expected
+    return all(
+        (part - found.get(parameter, 0)).norm() <= TOLERANCE * (part.norm() + floor)
+        for parameter, part in expected.items()
+    )
+
+
+def _is_averaged(loss: Loss, outputs: Tensor, targets: Tensor) -> bool:
+    """Tell a mean of the records' own losses from their sum, and refuse any other loss."""
+    if outputs.ndim == 2 and targets.ndim == 1 and not targets.is_floating_point():
+        # Every class takes part, since each may have a weight of its own.
+        classes = torch.arange(min(outputs.shape[1], MAX_TRIAL_CLASSES)).to(targets)
+        targets = torch.cat([targets, classes])
+        outputs = outputs[torch.arange(len(targets)) % len(outputs)]
+
+    def slope(rows: slice) -> Tensor:
+        leaf = outputs[rows].detach().requires_grad_()
+        with preserved(loss):
+            value, _ = losses.of_record(loss, leaf.clone(), targets[rows].clone())
+            return widened(torch.autograd.grad(value, leaf, materialize_grads=True)[0])
+
+    apart = torch.cat([slope(slice(row, row + 1)) for row in range(len(targets))])
+    together = slope(slice(None))
+    finite = apart.isfinite() & together.isfinite()
+    apart, together = apart[finite], together[finite]
+    allowed = max(1e-3, 4 * torch.finfo(outputs.dtype).eps) * apart.norm()
+    for averaged, factor in ((True, len(targets)), (False, 1)):
+        if (factor * together - apart).norm() <= allowed:
+            return averaged
+    raise RefusedError(
+        "its loss of a batch is neither the mean nor the sum of each record's own loss, "
+        "so it cannot be clipped record by record"
+    )
+
+
+def _randomise(model: nn.Module) -> None:
+    """Weights of zero, as in a new head, would hide all that comes before them."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and (parameter.requires_grad or not parameter.any()):
+            fan_in = parameter.shape[1:].numel() if parameter.ndim > 1 else 16
+            parameter.data.add_(torch.randn_like(parameter), alpha=0.5 / max(fan_in, 1) ** 0.5)
+
+
+def _made_up_targets(targets: Tensor) -> Tensor:
+    made_up = conversion.dummy(targets)
+    return made_up / 2 if targets.is_floating_point() else made_up
+
+
+def _padded(inputs: Tensor) -> Tensor:
+    """Return sequences that end in zeros, in no order of length."""
+    inputs = inputs if inputs.is_floating_point() else torch.ones_like(inputs)
+    if inputs.ndim > 1:
+        for row, share in zip(inputs, (0.5, 0.25, 1, 0.75), strict=True):
+            row[max(1, int(share * len(row))) :] = 0
+    return inputs
