@@ -1,31 +1,30 @@
 """Preparing a task's model for DP-SGD, before the first round."""
 
-import copy
-
 import numpy as np
 import torch
 
-from sojourn.errors import InputError
+from sojourn.errors import InputError, RefusedError
 from sojourn.plugins import describe
+from sojourn.privacy.frozen import frozen_layers
 from sojourn.tasks.prepared import PreparedTask
 
 
 def make_private(task: PreparedTask) -> list[str]:
-    """Convert the model in place, and return the layers that were replaced."""
-    from sojourn.privacy import clipping, conversion  # Opacus takes a second to import
+    """Convert the model in place, choose how it is clipped, and return what was replaced."""
+    from sojourn.privacy import conversion, verification  # Opacus takes a second to import
 
-    inputs, targets = task.test.batch(np.arange(3) % len(task.test))
+    rows = np.linspace(0, len(task.test) - 1, conversion.DUMMY_ROWS).astype(np.int64)
     try:
         with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # every process must choose alike
+            task.start_training()
             converted = conversion.convert(task.model)
-            conversion.check(task.model)
-            trial = copy.deepcopy(task.model)
-            if conversion.mixes_samples(trial, inputs):
-                raise ValueError("one sample's output depends on the others in its batch")
-            clipping.clipped_sum(trial, task.loss, inputs, targets, 1.0)
+            task.frozen = frozen_layers(task.model)
+            task.method = verification.choose_method(task.model, task.loss, *task.test.batch(rows))
     except Exception as error:
+        cause = str(error) if isinstance(error, RefusedError) else describe(error)
         raise InputError(
-            f"DP-SGD cannot train this task ({describe(error)}). "
-            "Change its model, or set privacy.enabled=false."
+            f"DP-SGD cannot train this task ({cause}). "
+            "Change its model or its loss, or set privacy.enabled=false."
         ) from error
     return converted

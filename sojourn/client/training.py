@@ -10,6 +10,7 @@ import torch
 
 from sojourn.client.sgd import SGD
 from sojourn.privacy.ledger import Ledger
+from sojourn.privacy.precision import unfuse_where_wrong
 from sojourn.radio.cells import Ints
 from sojourn.tasks.examples import Examples
 
@@ -28,7 +29,9 @@ class Turn:
 
     def __init__(self, workload: "Supervised", data: Examples, proximal_mu: float) -> None:
         self._workload, self._data, self._proximal_mu = workload, data, proximal_mu
-        self._model = workload.model.train()
+        workload.task.start_training()
+        workload.task.move_measures(workload.device)
+        self._model = workload.model
         self._parameters = [p for p in self._model.parameters() if p.requires_grad]
         self._anchors = [p.detach().clone() for p in self._parameters] if proximal_mu else []
         self._settings = workload.config.train
@@ -37,6 +40,7 @@ class Turn:
         """Returns the mean loss."""
         workload = self._workload
         optimizer = self._optimizer(SGD)
+        unfuse_where_wrong(optimizer)
         batches = even_batches(len(self._data), epoch_steps, random)
         total_loss = torch.zeros((), device=workload.device)
         for rows in itertools.islice(batches, steps):
@@ -72,6 +76,7 @@ class Turn:
             seeded=seeded,
             most_s=most_s,
             before_step=self._pull_back,
+            method=workload.task.method,
         )
 
     def _optimizer(self, sgd: Callable[..., Any]) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor, nn, optim
 
 from sojourn.tasks.examples import Data
 
-Measure = Callable[[Tensor, Tensor], Tensor | float]  # of outputs and targets; a batch's mean
+Measure = Callable[[Tensor, Tensor], Tensor | float]  # of outputs and targets
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class Task:
     validation: public data, which the server and DHM may decide on.
     loss: by default cross-entropy for class labels, and else the mean squared error.
     optimizer: makes one from the parameters. By default, SGD with the `train` settings.
-    metrics: by name. By default, `accuracy` for class labels.
+    metrics: by name. Each is given the whole test set at once. By default,
+        `accuracy` for class labels.
     """
 
     model: Callable[[], nn.Module]
