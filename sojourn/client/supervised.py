@@ -42,8 +42,9 @@ class Supervised(Workload):
         """`noised_counts` are those that this run released before it was broken off."""
         self.device = device_of(config.device)
         model_seed = int(stream(config.seed, "model").integers(2**32))
+        private = config.privacy.enabled  # read here, so that it does not count as the task's
         with settings.watching() as self.settings_read:
-            self.task = PreparedTask(loaded := catalogue.load(config), model_seed)
+            self.task = PreparedTask(loaded := catalogue.load(config), model_seed, private)
         self.notices = loaded.notices if isinstance(loaded, catalogue.SharedOut) else ()
         self.data, self.model = self.task.vehicles, self.task.model
         if "size" in config.fleet.model_fields_set and config.fleet.size != len(self.data):
@@ -51,12 +52,10 @@ class Supervised(Workload):
                 f"fleet.size is {config.fleet.size}, but the task has {len(self.data)} vehicles."
             )
         self.config = settings.load(config, {"fleet.size": len(self.data)})
-        if is_secret := noise_is_secret(config):
+        if noise_is_secret(config):
             self._release_counts(noised_counts)
         self.converted = make_private(self.task) if config.privacy.enabled else []
-        self.relative_cost = cost.relative_to_lenet(
-            self.model, self.task.test if is_secret else self.data[0]
-        )
+        self.relative_cost = cost.relative_to_lenet(self.model, self.task.trial_data)
         inputs, targets = self.task.test.batch(np.arange(4) % len(self.task.test))
         fuse = self.device.type == "cpu" and not config.privacy.enabled
         tune(self.model, lambda model: self.task.loss(model(inputs), targets), fuse)
