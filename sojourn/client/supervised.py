@@ -62,6 +62,11 @@ class Supervised(Workload):
         self.model.to(self.device)
         declared = self.config.fleet.declared_examples if config.privacy.enabled else None
         self.examples = np.array([declared or len(data) for data in self.data])
+        if not self.examples.all():
+            raise InputError(
+                f"The data of vehicle {self.examples.argmin()} cannot be used: it is empty. "
+                "Give it records, or set fleet.declared-examples."
+            )
         self.epoch_steps = self._epoch_steps()
         self.full_steps = config.train.epochs * self.epoch_steps
         slowdown = config.fleet.private_slowdown if config.privacy.enabled else 1.0
