@@ -34,7 +34,10 @@ class PreparedTask:
     def __init__(self, task: Task, seed: int, private: bool = False) -> None:
         self._private = private
         self.method: Method | None = None  # of DP-SGD, once it is chosen
-        self.vehicles = [_checked(data, f"vehicle {i}") for i, data in enumerate(task.vehicles)]
+        self.vehicles = [
+            _checked(data, f"vehicle {i}", may_be_empty=private)
+            for i, data in enumerate(task.vehicles)
+        ]
         if not self.vehicles:
             raise InputError("The task has no vehicles.")
         self.test = _checked(task.test, "the test set")
@@ -123,8 +126,10 @@ class PreparedTask:
         """Fail only if no record fits, since DP-SGD leaves out those that do not."""
         for row in range(len(data) - 1):
             with suppress(Exception):
-                return self._try_record(data, row, tried)
-        return self._try_record(data, len(data) - 1, tried)
+                self._try_record(data, row, tried)
+                return
+        if len(data):
+            self._try_record(data, len(data) - 1, tried)
 
     def _try_record(self, data: Examples, row: int, tried: set[Any]) -> None:
         inputs, targets = data.batch(np.full(2, row))
@@ -167,9 +172,9 @@ def _readable_labels(data: Examples) -> list[int]:
     return labels
 
 
-def _checked(data: Data, name: str) -> Examples:
+def _checked(data: Data, name: str, may_be_empty: bool = False) -> Examples:
     with _blamed(f"The data of {name} cannot be used"):
-        if not len(examples := as_examples(data)):
+        if not len(examples := as_examples(data)) and not may_be_empty:
             raise ValueError("it is empty")
         return examples
 

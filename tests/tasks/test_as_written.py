@@ -257,3 +257,11 @@ def test_a_bad_record_stops_neither_the_start_nor_the_update(load, bad):
 def test_a_vehicle_with_no_record_that_fits_is_still_refused(load):
     with pytest.raises(InputError, match="does not fit the data of vehicle 1"):
         load(task_of(vehicles=[(X, Y), (X[:9, :5], Y[:9])]), private=True)
+
+
+@pytest.mark.parametrize("nothing", [[], (X[:0], Y[:0])])
+def test_under_dp_a_vehicle_without_records_needs_only_a_declared_size(monkeypatch, nothing):
+    monkeypatch.setattr(catalogue, "load", lambda config: task_of(vehicles=[nothing, (X, Y)]))
+    assert update(Supervised(settings.load({"fleet.declared-examples": 30}))) == 2
+    with pytest.raises(InputError, match="vehicle 0 cannot be used: it is empty"):
+        Supervised(settings.load({"privacy.seeded": True}))
