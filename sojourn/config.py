@@ -247,7 +247,7 @@ class SchedulerSettings(Section):
         "learned", "`learned` or `kinematic` sojourn times"
     )
     predictor_weights: str = setting("", "What `learned` starts from; the shipped weights if empty")
-    timeout_s: float = setting(2.0, "Real seconds to wait for a service", gt=0)
+    timeout_s: float = setting(2.0, "Real seconds for a whole exchange with a service", gt=0)
     margin: float = setting(0.1, "ξ: work is planned for a sojourn divided by 1 + ξ", ge=0)
     least_steps: int = setting(1, "A vehicle that fits fewer steps is not scheduled", ge=1)
     fairness_limit: int = setting(

@@ -170,9 +170,14 @@ class Run(ABC):
 
     def _restore(self) -> None:
         # The checkpoint has the plain digests, which hold on a machine without the cache's key.
-        present = self.digests
+        present, names = self.digests, set(self._arrays)
         checkpoint.restore(self._folder.path / CHECKPOINT, self)
         provenance.check(str(self._folder.path), self.digests, present)
+        if odd := sorted(names ^ set(self._arrays)):
+            raise InputError(
+                f"The model of {self._folder.path} differs from the task's in the array "
+                f"{odd[0]!r}. Start the run again in another --out."
+            )
         self._folder.check_tables()
         self._catch_up()
 

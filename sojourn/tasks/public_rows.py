@@ -88,4 +88,4 @@ def uniforms(pair: Pair, purpose: str) -> Floats:
         row = hashlib.sha256(inputs.tobytes() + repr(target.tolist()).encode()).digest()
         seen[row] += 1
         words += hashlib.sha256(row + f"{purpose} {seen[row]}".encode()).digest()[:8]
-    return (np.frombuffer(words, "<u8") >> np.uint64(11)).astype(np.float64) / 2**53
+    return np.asarray((np.frombuffer(words, "<u8") >> np.uint64(11)) / 2**53)
