@@ -1,31 +1,36 @@
-"""Who is who: an offline authority, its roster of helpers, and each node's own key."""
+"""Who is who: an offline authority, its roster of helpers, and each node's key and floor."""
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
-from typing import Self
+from typing import Any, Literal, Self, get_args
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from sojourn.errors import RefusedError
+from sojourn.errors import InputError, RefusedError
 from sojourn.privacy.vault import Entries, Vault
 
-FORMAT = 1
+FORMAT = 2  # a roster without a serial is written in format 1
 LEAST_HELPERS, MOST_HELPERS = 2, 16
 LEAST_COHORT, DEFAULT_COHORT = 3, 5
 KEY_BYTES, SIGNATURE_BYTES = 32, 64
 UNSIGNED = bytes(SIGNATURE_BYTES)
 _CERTIFICATE_TAG, _ROSTER_TAG = b"sojourn vehicle 1:", b"sojourn roster 1:"
-_REVOKING_TAG = b"sojourn revoking 1:"
+_REVOKING_TAG, _SERIAL_TAG = b"sojourn revoking 1:", b"sojourn roster 2:"
 
 # The names of a vault's entries.
 VEHICLE_KEY, HELPER_KEY, AUTHORITY_KEY = "vehicle-key", "helper-key", "authority-key"
 PINNED_AUTHORITY, CERTIFICATE = "pinned-authority", "certificate"
-_REVOCATIONS = "revocations"
+_REVOCATIONS, _NEWEST_ROSTER, _LAST_SERIAL = "revocations", "newest-roster", "last-serial"
+_FLOOR = "floor"
+
+# Who made a helper's keys. This is the authority's word, which no node can verify.
+Maker = Literal["operator", "owner", "unknown"]
 
 
 def is_signed(public_key: bytes, signature: bytes, message: bytes) -> bool:
@@ -40,6 +45,11 @@ def is_signed(public_key: bytes, signature: bytes, message: bytes) -> bool:
 _is_signed_again = lru_cache(maxsize=4096)(is_signed)
 
 
+def fingerprint(public_key: bytes) -> str:
+    """A short form of a key, which two people can compare."""
+    return hashlib.sha256(public_key).digest()[:16].hex("-", 4)
+
+
 @dataclass(frozen=True)
 class Roster:
     """The helpers' public keys and the minimum cohort. Without an authority it is only relayed."""
@@ -48,7 +58,9 @@ class Roster:
     min_cohort: int = DEFAULT_COHORT
     authority: bytes = b""
     signature: bytes = UNSIGNED
-    revoked: tuple[bytes, ...] = ()  # signing keys. The list only grows, so it also dates a roster
+    revoked: tuple[bytes, ...] = ()  # signing keys. The list only grows
+    serial: int = 0  # rises with each roster that the authority signs
+    makers: tuple[Maker, ...] = ()  # one for each helper, or none
 
     def __post_init__(self) -> None:
         distinct = {key for key in self.helpers if len(key) == KEY_BYTES}
@@ -58,12 +70,30 @@ class Roster:
             raise RefusedError("a revoked key has the wrong length")
         if self.min_cohort < LEAST_COHORT:
             raise RefusedError(f"the minimum cohort is never below {LEAST_COHORT}")
+        if self.makers and not (
+            self.serial
+            and len(self.makers) == len(self.helpers)
+            and set(self.makers) <= set(get_args(Maker))
+        ):
+            raise RefusedError("the roster's makers do not match its helpers")
+
+    @property
+    def made_by(self) -> dict[bytes, Maker]:
+        unknown: list[Maker] = ["unknown"] * len(self.helpers)
+        return dict(zip(self.helpers, self.makers or unknown, strict=True))
+
+    @property
+    def independent_helpers(self) -> tuple[bytes, ...]:
+        """The helpers whose keys the operator is not known to have made."""
+        return tuple(key for key, maker in self.made_by.items() if maker != "operator")
 
     @property
     def signed_part(self) -> bytes:
         part = _ROSTER_TAG + self.min_cohort.to_bytes(4) + b"".join(self.helpers)
         if self.revoked:
-            return _REVOKING_TAG + len(self.revoked).to_bytes(4) + b"".join(self.revoked) + part
+            part = _REVOKING_TAG + len(self.revoked).to_bytes(4) + b"".join(self.revoked) + part
+        if self.serial:
+            part = _SERIAL_TAG + json.dumps([self.serial, self.makers]).encode() + part
         return part
 
     def check(self, pinned_authority: bytes | None) -> None:
@@ -81,34 +111,61 @@ class Roster:
         return not self.authority or _is_signed_again(self.authority, certificate, message)
 
     def to_json(self) -> str:
-        fields = {
-            "format": FORMAT,
+        fields: dict[str, Any] = {
+            "format": FORMAT if self.serial else 1,
             "helpers": [key.hex() for key in self.helpers],
             "min_cohort": self.min_cohort,
             "authority": self.authority.hex(),
             "signature": self.signature.hex(),
         }
-        revoked = {"revoked": [key.hex() for key in self.revoked]} if self.revoked else {}
-        return json.dumps(fields | revoked)
+        if self.revoked:
+            fields["revoked"] = [key.hex() for key in self.revoked]
+        if self.serial:
+            fields |= {"serial": self.serial, "makers": self.makers}
+        return json.dumps(fields)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
         try:
             fields = json.loads(text)
-            if fields["format"] != FORMAT or not 0 <= fields["min_cohort"] < 2**32:
+            counts = fields["min_cohort"], fields["serial"] if fields["format"] == FORMAT else 0
+            if fields["format"] not in (1, FORMAT) or not all(0 <= n < 2**32 for n in counts):
                 raise ValueError
             helpers = tuple(map(bytes.fromhex, fields["helpers"]))
             authority, signature = map(bytes.fromhex, (fields["authority"], fields["signature"]))
             revoked = tuple(map(bytes.fromhex, fields.get("revoked", ())))
-            return cls(helpers, int(fields["min_cohort"]), authority, signature, revoked)
+            (min_cohort, serial), makers = map(int, counts), tuple(fields.get("makers", ()))
+            return cls(helpers, min_cohort, authority, signature, revoked, serial, makers)
         except (ValueError, KeyError, TypeError):
             raise RefusedError("the roster cannot be read") from None
+
+
+@dataclass(frozen=True)
+class Floor:
+    """The least that a node takes of a roster, whoever has signed it."""
+
+    min_cohort: int = 0  # 0 until the node's owner or its first roster sets it
+    min_helpers: int = 0  # likewise
+    pinned: list[str] = field(default_factory=list)  # helpers' keys in hex, of which one must stay
+
+    def check_sizes(self, roster: Roster) -> None:
+        if roster.min_cohort < self.min_cohort:
+            raise RefusedError(
+                f"the roster's minimum cohort is {roster.min_cohort}, "
+                f"and the node asks for at least {self.min_cohort}"
+            )
+        if len(roster.helpers) < self.min_helpers:
+            raise RefusedError(
+                f"the roster has {len(roster.helpers)} helpers, "
+                f"and the node asks for at least {self.min_helpers}"
+            )
 
 
 class Authority:
     """It sees only public keys. Its own is made in `vault` on first use."""
 
     def __init__(self, vault: Vault) -> None:
+        self._vault = vault
         with vault.transaction() as entries:
             self._key = Ed25519PrivateKey.from_private_bytes(_secret(entries, AUTHORITY_KEY))
         self.public_key = self._key.public_key().public_bytes_raw()
@@ -121,8 +178,24 @@ class Authority:
         helpers: Sequence[bytes],
         min_cohort: int = DEFAULT_COHORT,
         revoked: Sequence[bytes] = (),
+        makers: Sequence[Maker] = (),
+        after: int = 0,
     ) -> Roster:
-        roster = Roster(tuple(helpers), min_cohort, self.public_key, revoked=tuple(revoked))
+        """Sign a roster that supersedes all earlier ones.
+
+        after: the serial of the roster in use, in case the vault was restored from a backup.
+        """
+        with self._vault.transaction() as entries:
+            serial = 1 + max(after, int.from_bytes(entries.get(_LAST_SERIAL) or b""))
+            entries[_LAST_SERIAL] = serial.to_bytes(4)
+        roster = Roster(
+            tuple(helpers),
+            min_cohort,
+            self.public_key,
+            revoked=tuple(revoked),
+            serial=serial,
+            makers=tuple(makers),
+        )
         return replace(roster, signature=self._key.sign(roster.signed_part))
 
 
@@ -135,13 +208,59 @@ def vehicle_key(vault: Vault) -> bytes:
 
 def helper_key(vault: Vault) -> bytes:
     with vault.transaction() as entries:
-        key = X25519PrivateKey.from_private_bytes(_secret(entries, HELPER_KEY))
-    return key.public_key().public_bytes_raw()
+        return _public_helper_key(_secret(entries, HELPER_KEY))
 
 
 def pin(vault: Vault, authority: bytes, certificate: bytes = UNSIGNED) -> None:
+    """Take only this authority's rosters. What the node knew of another's is forgotten."""
     with vault.transaction() as entries:
+        if entries.get(PINNED_AUTHORITY) not in (None, authority):
+            entries[_NEWEST_ROSTER] = entries[_REVOCATIONS] = b""
+            _write_floor(entries, replace(_read_floor(entries), pinned=[]))
         entries[PINNED_AUTHORITY], entries[CERTIFICATE] = authority, certificate
+
+
+def set_floor(vault: Vault, min_cohort: int | None = None, min_helpers: int | None = None) -> None:
+    """Refuse rosters with a smaller minimum cohort, or with fewer helpers.
+
+    A number that is never set is that of the first roster which the node takes.
+    """
+    if min_cohort is not None and min_cohort < LEAST_COHORT:
+        raise InputError(f"min_cohort is {min_cohort}, but must be at least {LEAST_COHORT}.")
+    if min_helpers is not None and not LEAST_HELPERS <= min_helpers <= MOST_HELPERS:
+        raise InputError(
+            f"min_helpers is {min_helpers}, but must be {LEAST_HELPERS} to {MOST_HELPERS}."
+        )
+    with vault.transaction() as entries:
+        old = _read_floor(entries)
+        new = Floor(min_cohort or old.min_cohort, min_helpers or old.min_helpers, old.pinned)
+        if new != old:
+            _write_floor(entries, new)
+
+
+def pin_helpers(vault: Vault, helpers: Sequence[bytes]) -> None:
+    """Refuse rosters that keep none of these helpers, which replace those pinned before."""
+    if not helpers or any(len(key) != KEY_BYTES for key in helpers):
+        raise InputError("pin_helpers needs at least one public key, as in `roster.helpers`.")
+    with vault.transaction() as entries:
+        _write_floor(entries, replace(_read_floor(entries), pinned=[k.hex() for k in helpers]))
+
+
+def helpers_to_pin(roster: Roster) -> tuple[bytes, ...]:
+    """Pinning the operator's own helper beside others would let it drop all of those."""
+    return roster.independent_helpers or roster.helpers
+
+
+def floor_of(vault: Vault) -> Floor:
+    with vault.transaction() as entries:
+        return _read_floor(entries)
+
+
+def newest_roster(vault: Vault) -> Roster | None:
+    """The newest signed roster that the node has seen, whether it took it or not."""
+    with vault.transaction() as entries:
+        stored = entries.get(_NEWEST_ROSTER)
+    return Roster.from_json(stored.decode()) if stored else None
 
 
 def signer(vault: Vault) -> Callable[[bytes], bytes]:
@@ -158,14 +277,62 @@ def take_certificate(vault: Vault, certificate: bytes) -> None:
 
 
 def accept(vault: Vault, roster: Roster) -> None:
-    """Raises unless the roster is signed, and no older than any that the node has seen."""
+    """Raises unless the roster is signed, is the newest that the node knows, and meets its floor.
+
+    The first roster that a node takes fills in whatever its owner has left open of the floor.
+    """
+    note_roster(vault, roster)  # stored even if it is refused below: older ones are void anyway
     with vault.transaction() as entries:
-        roster.check(entries.get(PINNED_AUTHORITY))
-        seen = int.from_bytes(entries.get(_REVOCATIONS) or b"")
-        if len(roster.revoked) < seen:
+        floor = _read_floor(entries)
+        floor.check_sizes(roster)
+        if floor.pinned and not _keeps_a_trusted_helper(entries, floor, roster):
+            raise RefusedError("the roster keeps no helper that the node's owner has agreed to")
+        # Relayed helpers are appointed anew for each run, so there are none to pin.
+        first = helpers_to_pin(roster) if entries.get(PINNED_AUTHORITY) is not None else ()
+        filled = Floor(
+            floor.min_cohort or roster.min_cohort,
+            floor.min_helpers or len(roster.helpers),
+            floor.pinned or [key.hex() for key in first],
+        )
+        if filled != floor:
+            _write_floor(entries, filled)
+
+
+def note_roster(vault: Vault, roster: Roster) -> None:
+    """Remember the roster as the newest. Raises if it is not signed, or is not the newest."""
+    text = roster.to_json().encode()
+    with vault.transaction() as entries:
+        roster.check(authority := entries.get(PINNED_AUTHORITY))
+        stored = entries.get(_NEWEST_ROSTER)
+        if authority is None or stored == text:  # anyone could give a relayed roster any serial
+            return
+        if len(roster.revoked) < int.from_bytes(entries.get(_REVOCATIONS) or b""):
             raise RefusedError("the roster is older than a revocation that the node knows of")
-        if len(roster.revoked) > seen:
-            entries[_REVOCATIONS] = len(roster.revoked).to_bytes(4)
+        newest = Roster.from_json(stored.decode()) if stored else roster
+        # Rosters of format 1 all have serial 0, so among them the minimum may only rise.
+        if (roster.serial, roster.min_cohort) < (newest.serial, newest.min_cohort):
+            raise RefusedError("the roster is older than one that the node has seen")
+        entries[_NEWEST_ROSTER], entries[_REVOCATIONS] = text, len(roster.revoked).to_bytes(4)
+
+
+def _keeps_a_trusted_helper(entries: Entries, floor: Floor, roster: Roster) -> bool:
+    """A node trusts the helpers that it pins, and itself."""
+    if any(key.hex() in floor.pinned for key in roster.helpers):
+        return True
+    secret = entries.get(HELPER_KEY)
+    return secret is not None and _public_helper_key(secret) in roster.helpers
+
+
+def _public_helper_key(secret: bytes) -> bytes:
+    return X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw()
+
+
+def _read_floor(entries: Entries) -> Floor:
+    return Floor(**json.loads(entries.get(_FLOOR) or "{}"))
+
+
+def _write_floor(entries: Entries, floor: Floor) -> None:
+    entries[_FLOOR] = json.dumps(asdict(floor)).encode()
 
 
 def _secret(entries: Entries, name: str) -> bytes:
