@@ -1,5 +1,6 @@
 """A helper's one duty: the sum of its masks for a whole batch, and never for a part of one."""
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -31,20 +32,24 @@ def open_batch(
     headers = [Header.parse(raw, len(roster.helpers)) for raw in raw_headers]
     if len({header.vehicle for header in headers}) < max(len(headers), roster.min_cohort):
         raise RefusedError("the batch repeats a vehicle, or has too few")
-    seeds = []
     for header in headers:
         header.check(context, roster)
-        sealed = header.sealed_seeds[roster.helpers.index(public)]
-        try:
-            seeds.append(SUITE.decrypt(sealed, key, seal_info(context, header.vehicle)))
-        except (InvalidTag, ValueError):
-            raise RefusedError("a seed does not open") from None
+    seeds = [_unseal(key, roster.helpers.index(public), header, roster) for header in headers]
 
     _record(vault, context, headers)
     total = np.zeros(slots, np.uint32)
     for seed in seeds:
         add_mask(total, seed)
     return total
+
+
+def _unseal(key: X25519PrivateKey, index: int, header: Header, roster: Roster) -> bytes:
+    # A checkpoint with a roster of format 1 may hold reports whose seals name no roster.
+    for named in (roster,) if roster.serial else (roster, None):
+        with contextlib.suppress(InvalidTag, ValueError):
+            info = seal_info(header.context, header.vehicle, named)
+            return SUITE.decrypt(header.sealed_seeds[index], key, info)
+    raise RefusedError("a seed does not open")
 
 
 def _record(vault: Vault, context: bytes, headers: list[Header]) -> None:

@@ -44,9 +44,12 @@ def add_mask(total: Words, seed: bytes) -> None:
         block += np.frombuffer(stream.update(_ZEROS[: block.nbytes]), "<u4")
 
 
-def seal_info(context: bytes, vehicle: bytes) -> bytes:
-    """A seed opens only for this round, this model and this vehicle."""
-    return _MAGIC + context + vehicle
+def seal_info(context: bytes, vehicle: bytes, roster: Roster | None) -> bytes:
+    """A seed opens only for this round, this model, this vehicle and this roster.
+
+    A helper cannot read the context, and could else be shown a roster with a lower minimum.
+    """
+    return _MAGIC + context + vehicle + (digest(roster.to_json().encode()) if roster else b"")
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,6 @@ def mask(
         seed = os.urandom(SEED_BYTES)
         add_mask(vector, seed)
         recipient = X25519PublicKey.from_public_bytes(helper)
-        sealed.append(SUITE.encrypt(seed, recipient, seal_info(context, vehicle)))
+        sealed.append(SUITE.encrypt(seed, recipient, seal_info(context, vehicle, roster)))
     unsigned = Header(context, vehicle, certificate, digest(vector.data.cast("B")), tuple(sealed))
     return replace(unsigned, signature=key.sign(unsigned.to_bytes()))

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from sojourn.errors import RefusedError
+from sojourn.errors import InputError, RefusedError
 from sojourn.privacy import keys, report
 from sojourn.privacy.batch import Batch
 from sojourn.privacy.encoding import Encoding
@@ -153,9 +153,104 @@ def test_a_helper_fails_closed(town):
             town.ask([*two, town.upload()], roster=roster)
 
 
+def node_of(town):
+    keys.pin(vault := MemoryVault(), town.authority.public_key)
+    return vault
+
+
+def new_helpers(count):
+    return tuple(keys.helper_key(MemoryVault()) for _ in range(count))
+
+
+def test_a_helper_cannot_be_shown_a_lower_minimum_than_the_vehicles_saw(town):
+    lenient, town.roster = town.roster, town.authority.sign_roster(town.roster.helpers, 20)
+    with pytest.raises(RefusedError, match="does not open"):
+        town.ask([town.upload() for _ in range(3)], roster=lenient)
+
+
+def test_a_report_whose_seal_names_no_roster_opens_only_under_a_roster_of_format_1(
+    town, monkeypatch
+):
+    monkeypatch.setattr(report, "seal_info", lambda context, key, _: b"SJR1" + context + key)
+    uploads, undated = [town.upload() for _ in range(3)], replace(town.roster, serial=0)
+    undated = replace(undated, signature=town.authority._key.sign(undated.signed_part))
+    assert town.ask(uploads, roster=undated).any()
+    with pytest.raises(RefusedError, match="does not open"):
+        town.ask(uploads)
+
+
+def test_an_old_roster_is_no_good_after_the_minimum_is_raised(town):
+    vehicle, uploads = node_of(town), [town.upload() for _ in range(3)]
+    keys.accept(vehicle, town.roster)
+    for node in (vehicle, town.helpers[0]):
+        keys.accept(node, town.authority.sign_roster(town.roster.helpers, 8))
+    with pytest.raises(RefusedError, match="older"):
+        keys.accept(vehicle, town.roster)
+    with pytest.raises(RefusedError, match="older"):
+        town.ask(uploads)
+
+
+@pytest.mark.parametrize("signed", [True, False], ids=["signed", "relayed"])
+@pytest.mark.parametrize("by_owner", [True, False], ids=["by its owner", "by its first roster"])
+def test_a_nodes_floor_binds_whoever_makes_the_roster(town, signed, by_owner):
+    node, make = (
+        (node_of(town), town.authority.sign_roster) if signed else (MemoryVault(), keys.Roster)
+    )
+    helpers = new_helpers(4)
+    if by_owner:
+        keys.set_floor(node, min_cohort=20, min_helpers=4)
+    else:
+        keys.accept(node, make(helpers, 20))
+    with pytest.raises(RefusedError, match="cohort is 19, and the node asks for at least 20"):
+        keys.accept(node, make(helpers, 19))
+    with pytest.raises(RefusedError, match="3 helpers, and the node asks for at least 4"):
+        keys.accept(node, make(helpers[:3], 20))
+    keys.accept(node, make(helpers, 20))
+    keys.set_floor(node, min_cohort=3)
+    keys.accept(node, make(helpers, 3))
+
+
+@pytest.mark.parametrize("floor", [{"min_cohort": 2}, {"min_helpers": 1}, {"min_helpers": 17}])
+def test_a_floor_out_of_range_is_an_error(floor):
+    with pytest.raises(InputError, match="must be"):
+        keys.set_floor(MemoryVault(), **floor)
+
+
+def test_helpers_replaced_one_at_a_time_are_not_trusted_for_that(town):
+    (first, second, third, fourth), sign = new_helpers(4), town.authority.sign_roster
+    node = FileVault.create(town.helpers[0].path.with_name("vehicle"))
+    keys.pin(node, town.authority.public_key)
+    keys.accept(node, sign([first, second]))
+    keys.accept(node, halfway := sign([third, second]))
+    with pytest.raises(RefusedError, match="keeps no helper"):
+        keys.accept(node, replaced := sign([third, fourth]))
+    with pytest.raises(RefusedError, match="older"):  # a refused roster still voids earlier ones
+        keys.accept(node, halfway)
+    keys.pin_helpers(node, [fourth])
+    keys.accept(node, replaced)
+
+
+def test_a_helper_needs_no_other_pinned_helper_than_itself(town):
+    keys.pin_helpers(helper := town.helpers[0], new_helpers(1))
+    keys.accept(helper, town.roster)
+
+
+def test_a_node_that_pins_another_authority_starts_afresh(town):
+    node, other = node_of(town), keys.Authority(MemoryVault())
+    keys.accept(node, town.authority.sign_roster(new_helpers(2), revoked=[bytes(32)]))
+    keys.pin(node, other.public_key)
+    keys.accept(node, other.sign_roster(new_helpers(2)))
+
+
 def test_a_roster_cannot_be_weakened(town):
     signed = town.authority.sign_roster(town.roster.helpers, 5)
-    for changes in ({"min_cohort": 3}, {"helpers": signed.helpers[:2]}):
+    for changes in (
+        {"min_cohort": 3},
+        {"helpers": signed.helpers[:2]},
+        {"serial": 9},
+        {"serial": 0},
+        {"makers": ("owner",) * 3},
+    ):
         with pytest.raises(RefusedError, match="not signed"):
             replace(signed, **changes).check(town.authority.public_key)
     for changes in ({"min_cohort": 2}, {"helpers": signed.helpers[:1] * 2}):
