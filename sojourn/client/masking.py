@@ -30,11 +30,14 @@ class SecureAggregationMod:
     relayed_keys: trust the helpers' keys as the server relays them. With no vault, keys then
         live in `Context.state`. This protects only against a server that is merely curious.
     simulated: the vault is in `Context.state`, and no round is ever asked for twice.
+    min_cohort, min_helpers: the node refuses a roster with less, as after `keys.set_floor`.
     """
 
     vault: str | None = None
     relayed_keys: bool = False
     simulated: bool = False
+    min_cohort: int | None = None
+    min_helpers: int | None = None
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         kind = masked_round.fields_of(message).get(masked_round.REQUEST)
@@ -48,6 +51,8 @@ class SecureAggregationMod:
                 raise RefusedError(
                     "the node pins no authority, and has not opted in to relayed keys"
                 )
+            if (self.min_cohort, self.min_helpers) != (None, None):
+                keys.set_floor(vault, self.min_cohort, self.min_helpers)
             if kind == masked_round.HELLO:
                 return Message(_hello(vault, authority), reply_to=message)
             if kind == masked_round.OPEN:

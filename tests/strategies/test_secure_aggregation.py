@@ -182,6 +182,13 @@ def test_masked_fadas_takes_its_first_step():
     assert weight(strategy, relaying(*[adds()] * 3)) == pytest.approx(0.5, abs=1e-5)
 
 
+@pytest.mark.parametrize("floor", [{"min_cohort": 4}, {"min_helpers": 3}])
+def test_a_node_on_relayed_keys_keeps_its_own_floor(floor):
+    app = with_mods(adds(1.0), SecureAggregationMod(relayed_keys=True, **floor))
+    assert weight(masked(AVFL(fraction_evaluate=0)), grid := Nodes(*[app] * 3)) == 0
+    assert "the node asks for at least" in grid.answers[-1].error.reason
+
+
 @pytest.fixture
 def certified(tmp_path):
     """A roster, and the configurations of two helpers and three vehicles with vaults on disk."""
