@@ -26,7 +26,7 @@ class Status(Wire):
     """All of it is public, or has been through the ledger."""
 
     fix: Fix | None  # None while the vehicle does not know where it is
-    step_s: float = Field(gt=0, le=1e6)
+    step_s: float = Field(gt=0, le=1e6)  # measured on public data of the declared size
     examples: int = Field(ge=1, lt=2**31)
     full_steps: int = Field(ge=1, lt=2**31)
     steps_left: Count
@@ -34,11 +34,13 @@ class Status(Wire):
     quality: float = Field(ge=0, le=1)
     epsilon_spent: float = Field(ge=0)
     epsilon: float = Field(gt=0)
+    delta: float | None = Field(None, gt=0, lt=1)  # None from a box of an earlier release
 
 
 class Beacon(Wire):
     time_s: float  # on the desk's clock, so that an old one cannot be played again
-    status: Status | None = None  # a helper has none
+    status: Status | None = None  # a helper has none, nor has a vehicle that would not train
+    refuses_roster: bool = False
 
 
 class Receipt(Wire):
@@ -56,6 +58,7 @@ class Node(Wire):
     online: bool  # as the SuperLink sees it
     heard_s: float | None
     status: Status | None
+    refuses_roster: bool = False
 
 
 class Overview(Wire):

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,8 +16,10 @@ from sojourn.cli.terminal import (
     print_table,
     quieten_flower,
 )
+from sojourn.errors import InputError
 
 if TYPE_CHECKING:
+    from sojourn.beacons import Role
     from sojourn.deploy.authority import Deployment
 
 app = typer.Typer(help="Run on real boxes, with docker compose.", no_args_is_help=True)
@@ -27,6 +29,14 @@ RequestFile = Annotated[
     Path | None, typer.Option("--request", help="From a box that made its own keys with `join`.")
 ]
 Position = Annotated[str, typer.Option(help="parked, gpsd://HOST:PORT or a feed's URL.")]
+Trusted = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--trust",
+        metavar="FINGERPRINT",
+        help="Pin only this helper, whose fingerprint you have checked with its owner.",
+    ),
+]
 GPSD = "gpsd://host.docker.internal:2947"
 BOX, SERVICES = Path("/box"), "Services, which the compose files start"
 
@@ -45,7 +55,10 @@ def init(
     ] = None,
     helpers: Annotated[
         list[Path] | None,
-        typer.Option("--helper", help="A helper's request; else they are made here."),
+        typer.Option(
+            "--helper",
+            help="A helper's request. If all are made here, masks hide nothing from you.",
+        ),
     ] = None,
 ) -> None:
     """Write keys, certificates and a folder for each box.
@@ -55,15 +68,16 @@ def init(
     with plain_errors():
         config = configuration(file, pairs)
         quieten_flower()
-        from sojourn.deploy import authority
+        from sojourn.deploy import authority, terms
 
-        authority.set_up(folder, config, vehicles, server, position, origin, helpers or [])
+        roster = authority.set_up(folder, config, vehicles, server, position, origin, helpers or [])
     where = (
         f"Copy each folder of {folder} but `authority` to its box, and there"
         if server
         else f"In {folder}"
     )
     typer.echo(f"{where} run: docker compose up -d")
+    typer.echo(terms.describe_protection(roster))
 
 
 @app.command()
@@ -73,14 +87,59 @@ def join(
     helper: Annotated[bool, typer.Option("--helper")] = False,
     share: Annotated[int, typer.Option(min=0, help="Which of the task's vehicles it is.")] = 0,
     position: Position = GPSD,
+    trusted: Trusted = None,
+    accept_weaker: Annotated[
+        bool,
+        typer.Option("--accept-weaker", help="Join on terms that protect less than the defaults."),
+    ] = False,
 ) -> None:
-    """Make a box with keys of its own."""
+    """Show an invitation's terms, and make a box with keys of its own."""
     with plain_errors():
-        from sojourn.deploy import boxes, documents
+        from sojourn.deploy import boxes, documents, terms
 
-        role = "helper" if helper else "vehicle"
-        boxes.make_node(folder, documents.Invitation.read(invitation), role, share, position)  # type: ignore[arg-type]
+        role: Role = "helper" if helper else "vehicle"
+        offered = terms.Terms.of(documents.Invitation.read(invitation))
+        _echo(offered.describe(role, terms.choose_helpers(offered.roster, trusted or [])))
+        if (weaknesses := offered.weaknesses(role)) and not accept_weaker:
+            raise InputError(
+                f"These terms protect less than Sojourn's defaults: {'; '.join(weaknesses)}. "
+                "Nothing was written. To join all the same, add --accept-weaker."
+            )
+        request = boxes.make_node(folder, offered, role, share, position, trusted or [])
     typer.echo(f"Send {folder / documents.REQUEST} to the operator. It holds only public keys.")
+    if helper:
+        typer.echo(f"Give vehicles' owners this helper's fingerprint: {request.fingerprint}")
+
+
+@app.command()
+def agree(
+    folder: Folder = Path(),
+    trusted: Trusted = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Agree without being asked.")] = False,
+) -> None:
+    """On a box: show how the fleet's helpers have changed, and agree to them."""
+    with plain_errors():
+        from sojourn.deploy.consent import Proposal
+
+        proposal = Proposal(folder, trusted or [])
+        _echo(proposal.describe())
+        if not proposal.changes_pins:
+            typer.echo("The box pins these helpers already.")
+        elif yes or typer.confirm("Do you agree?", abort=True):
+            proposal.agree()
+            typer.echo("The box now pins these helpers.")
+
+
+@app.command()
+def fingerprint(folder: Folder = Path()) -> None:
+    """On a helper's box: show its fingerprint, for vehicles' owners to check."""
+    with plain_errors():
+        from sojourn.deploy import documents
+
+        request = documents.Request.read(folder / documents.REQUEST)
+        if request.role != "helper":
+            raise InputError(f"{folder} is a vehicle's box, and only helpers have a fingerprint.")
+    typer.echo(request.fingerprint)
 
 
 @app.command()
@@ -103,6 +162,14 @@ def replace_helper(folder: Folder, helper: str, request: RequestFile = None) -> 
     with _changing(folder) as deployment:
         deployment.revoke(helper, "helper")
         typer.echo(f"Added {deployment.add('helper', request)}.")
+    typer.echo("A vehicle that has no pinned helper left waits for `sojourn deploy agree`.")
+
+
+@app.command()
+def sign(folder: Folder) -> None:
+    """Sign a new roster, after a change to the minimum cohort in the server's settings.toml."""
+    with _changing(folder) as deployment:
+        deployment.check_settings()
 
 
 @app.command()
@@ -111,9 +178,10 @@ def status(folder: Folder = Path()) -> None:
     with plain_errors():
         from sojourn.deploy.status import describe
 
-        line, table = describe(folder)
+        line, table, about_roster = describe(folder)
     typer.echo(line)
     print_table(table)
+    _echo(about_roster)
 
 
 @app.command(rich_help_panel=SERVICES)
@@ -155,11 +223,17 @@ def feed(file: ConfigFile = None, pairs: Pairs = None, host: str = "127.0.0.1") 
 @contextlib.contextmanager
 def _changing(folder: Path) -> Iterator["Deployment"]:
     with plain_errors():
-        from sojourn.deploy.authority import Deployment
+        from sojourn.deploy import authority, terms
 
-        yield (deployment := Deployment(folder))
-        deployment.save()
+        yield (deployment := authority.Deployment(folder))
+        roster = deployment.save()
+    typer.echo(f"Roster {roster.serial} has a minimum cohort of {roster.min_cohort}.")
+    typer.echo(terms.describe_protection(roster))
     typer.echo(f"If the server is elsewhere, copy {folder / 'server/public/*.json'} to it.")
+
+
+def _echo(lines: Iterable[str]) -> None:
+    typer.echo("\n".join(lines))
 
 
 def _serve(service: Any, host: str, port: int) -> None:

@@ -14,7 +14,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from sojourn import settings
 from sojourn.beacons import Role
 from sojourn.config import Config
-from sojourn.deploy import boxes, certificates, compose
+from sojourn.deploy import boxes, certificates, compose, terms
 from sojourn.deploy.documents import (
     INVITATION,
     MEMBERS,
@@ -24,10 +24,9 @@ from sojourn.deploy.documents import (
     Member,
     Members,
     Request,
-    check_task,
 )
 from sojourn.deploy.positions import check_source
-from sojourn.errors import InputError
+from sojourn.errors import InputError, RefusedError
 from sojourn.files import write_atomically
 from sojourn.plugins import is_reference
 from sojourn.privacy import keys
@@ -41,17 +40,6 @@ from sojourn.tasks import catalogue
 DEFAULT_PORT, FIRST_HELPER = 9443, 1_000_000
 DEMO_HOST = "server"
 OVERHEAD_S = 2.0  # of a message through Flower, which a SuperNode looks for every 3 s
-_FOR_NODES = (
-    "seed",
-    "rounds",
-    "task.",
-    "fleet.size",
-    "fleet.declared",
-    "train.",
-    "round.vehicles",
-    "privacy.",
-    "secure-",
-)
 
 
 class Deployment:
@@ -60,6 +48,10 @@ class Deployment:
         self._invitation = Invitation.read(folder / INVITATION)
         self._list = Members.read(self._public / MEMBERS)
         self._authority = keys.Authority(FileVault(folder / "authority" / boxes.VAULT))
+        for index, member in enumerate(members := self._list.members):
+            if member.made_by == "unknown" and (folder / member.name / "vault").is_dir():
+                members[index] = member.model_copy(update={"made_by": "operator"})
+        self._roster = self._read_roster()
 
     @property
     def is_demo(self) -> bool:
@@ -75,7 +67,10 @@ class Deployment:
             share = count % self._invitation.settings.get("fleet.size", 1)
             if self.is_demo:
                 position = f"https://{self._invitation.server}/v1/feed/{share}"
-            request = boxes.make_node(self.folder / name, self._invitation, role, share, position)
+            if role == "vehicle":
+                self._sign()  # so that it pins today's helpers
+            offered = terms.Terms.of(self._invitation)
+            request = boxes.make_node(self.folder / name, offered, role, share, position)
             code = str(self._invitation.settings.get("task.name")).rpartition(":")[0]
             if role == "vehicle" and (source := self._public / Path(code).name).is_file():
                 shutil.copyfile(source, self.folder / name / "trainer" / source.name)
@@ -87,6 +82,7 @@ class Deployment:
                 name=name,
                 number=count + (FIRST_HELPER if role == "helper" else 0),
                 certificate=self._authority.certify(signing_key).hex() if role == "vehicle" else "",
+                made_by="owner" if request_file else "operator",
             )
         )
         return name
@@ -98,20 +94,60 @@ class Deployment:
             raise InputError(f"There is no {role} {name!r}, but: {', '.join(active) or 'none'}.")
         members[active[name]] = members[active[name]].model_copy(update={"revoked": True})
 
-    def save(self) -> None:
-        """Sign the roster. A node that has seen a revocation takes no roster without it."""
-        members, config = self._list.members, settings.load(self._public / SETTINGS)
-        roster = self._authority.sign_roster(
-            [bytes.fromhex(m.helper_key) for m in members if m.role == "helper" and not m.revoked],
-            config.secure_aggregation.min_cohort,
-            revoked=[bytes.fromhex(m.signing_key) for m in members if m.revoked],
-        )
+    def check_settings(self) -> None:
+        """Raises if no run could follow the server's settings, under a roster signed for them."""
+        config = settings.load(self._public / SETTINGS)
+        masks = config.secure_aggregation
+        if masks.enabled and config.round.vehicles < masks.min_cohort:
+            raise InputError(
+                f"{self._public / SETTINGS}: round.vehicles is {config.round.vehicles}, so no "
+                f"batch would reach {terms.MIN_COHORT}={masks.min_cohort}. Raise it as well."
+            )
+        terms.check_roster(self._sign(), config)
+
+    def save(self) -> keys.Roster:
+        """Write the members, the roster, and the invitation that carries it."""
+        members, roster = self._list.members, self._sign()
         self._list.write(self._public / MEMBERS)
+        self._invitation.write(self.folder / INVITATION)
         helpers = (self.folder / m.name / "trainer" for m in members if m.role == "helper")
         for folder in (self._public, *filter(Path.is_dir, helpers)):
             write_atomically(folder / ROSTER, roster.to_json().encode())
         if self.is_demo:
             self._write_demo()
+        return roster
+
+    def _read_roster(self) -> keys.Roster | None:
+        """The roster in use. One that is missing, or is not this authority's, is signed anew."""
+        try:
+            roster = keys.Roster.from_json((self._public / ROSTER).read_text())
+            roster.check(self._authority.public_key)
+        except (FileNotFoundError, RefusedError):
+            return None
+        return roster
+
+    def _sign(self) -> keys.Roster:
+        """Sign a new roster only if it would differ, since a new one restarts the run."""
+        members, roster = self._list.members, self._roster
+        active = [member for member in members if member.role == "helper" and not member.revoked]
+        helpers = tuple(bytes.fromhex(member.helper_key) for member in active)
+        makers = tuple(member.made_by for member in active)
+        revoked = tuple(bytes.fromhex(member.signing_key) for member in members if member.revoked)
+        min_cohort = settings.load(self._public / SETTINGS).secure_aggregation.min_cohort
+        content = helpers, min_cohort, revoked, makers
+        if not roster or content != (
+            roster.helpers,
+            roster.min_cohort,
+            roster.revoked,
+            roster.makers,
+        ):
+            after = roster.serial if roster else 0
+            roster = self._roster = self._authority.sign_roster(*content, after=after)
+        invited = self._invitation.settings | {terms.MIN_COHORT: min_cohort}
+        self._invitation = self._invitation.model_copy(
+            update={"roster": roster.to_json(), "settings": invited}
+        )
+        return roster
 
     def _write_demo(self) -> None:
         """All the boxes in one compose file, with a feed of simulated positions."""
@@ -132,7 +168,7 @@ def set_up(
     position: str,
     origin: tuple[float, float] | None,
     helper_requests: Sequence[Path],
-) -> None:
+) -> keys.Roster:
     """With no `server`, it is the demo. Nothing is written until all has been checked."""
     (host, port), values = _host_and_port(server or DEMO_HOST), _deployable(config, vehicles)
     if not server:  # the feed and the server must agree on where the units stand
@@ -145,6 +181,8 @@ def set_up(
         raise InputError(f"There are more requests than secure-aggregation.helpers={helpers}.")
     check_source(position)
     values, files = _in_containers(values)
+    invited = {key: value for key, value in values.items() if terms.is_for_nodes(key)}
+    terms.check_invited(invited)
     earlier: list[Request] = []
     for request in map(Request.read, helper_requests):
         _check(request, "helper", earlier)
@@ -161,14 +199,14 @@ def set_up(
         server=f"{host}:{port}",
         certificate_authority=certificate,
         authority=authority.public_key.hex(),
-        settings={key: value for key, value in values.items() if key.startswith(_FOR_NODES)},
+        settings=invited,
     ).write(folder / INVITATION)
     deployment = Deployment(folder)
     for _, request_file in itertools.zip_longest(range(helpers), helper_requests):
         deployment.add("helper", request_file)
     for _ in range(vehicles):
         deployment.add("vehicle", position=position)
-    deployment.save()
+    return deployment.save()
 
 
 def _units_of(config: Config) -> str:
@@ -178,9 +216,7 @@ def _units_of(config: Config) -> str:
 
 
 def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
-    check_task(config.task.name)
-    if not config.privacy.enabled:
-        raise InputError("A real node always trains with DP: leave privacy.enabled on.")
+    terms.check_private(config)
     cohort = max(min(vehicles, config.round.vehicles), config.secure_aggregation.min_cohort)
     values: dict[str, Any] = {
         "radio.overhead-s": OVERHEAD_S,

@@ -1,7 +1,7 @@
 """The folder of each box. A node's private keys are made there, and never leave it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,9 @@ import tomli_w
 from sojourn import settings
 from sojourn.beacons import Role
 from sojourn.deploy import certificates, compose
-from sojourn.deploy.documents import REQUEST, SETTINGS, TRAINER, Invitation, Request
+from sojourn.deploy.documents import REQUEST, SETTINGS, TRAINER, Request
 from sojourn.deploy.positions import check_source
+from sojourn.deploy.terms import HELPERS, MIN_COHORT, Terms, choose_helpers
 from sojourn.errors import InputError
 from sojourn.privacy import keys
 from sojourn.privacy.vault import FileVault
@@ -21,6 +22,9 @@ _TRAINER_NOTE = """\
 # This box's own configuration. A run may ask for other training settings and for more privacy.
 # position: "parked", "gpsd://host.docker.internal:2947", or a feed's address.
 # declared-examples: the size of this vehicle's data, as it is made public.
+# headroom: how many times as long as on public data of that size a step may take.
+# min-cohort, helpers: the box refuses a roster with less. Masks hide nothing from an operator
+#   who made all helpers' keys; `sojourn deploy agree` shows who made them.
 # The budget is fixed for life when the trainer first starts.
 
 """
@@ -32,15 +36,19 @@ def check_unused(folder: Path) -> None:
 
 
 def make_node(
-    folder: Path, invitation: Invitation, role: Role, share: int, position: str
+    folder: Path, terms: Terms, role: Role, share: int, position: str, trusted: Sequence[str] = ()
 ) -> Request:
+    """`trusted` holds the fingerprints of the helpers to pin, if the owner has chosen any."""
     check_unused(folder)
     check_source(position)
+    invitation, pinned = terms.invitation, choose_helpers(terms.roster, trusted)
     private_key, public_key = certificates.node_key()
     own: dict[str, Any] = {"format": 1, "role": role, "server": invitation.server}
     if role == "vehicle":
         own |= {"position": position, "share": share}
-        own["settings"] = settings.nest(invitation.settings)
+        own["settings"] = settings.nest(terms.values)
+    else:
+        own["settings"] = settings.nest({key: terms.values[key] for key in (MIN_COHORT, HELPERS)})
     files = {
         "supernode/node.key": private_key,
         "supernode/ca.pem": invitation.certificate_authority.encode(),
@@ -50,6 +58,10 @@ def make_node(
     _lay_out(folder, files, "vault", "data")
     vault = FileVault.create(folder / "vault" / VAULT)
     keys.pin(vault, bytes.fromhex(invitation.authority))
+    keys.set_floor(vault, terms.values[MIN_COHORT], terms.values[HELPERS])
+    if terms.roster:
+        keys.note_roster(vault, terms.roster)
+        keys.pin_helpers(vault, pinned)
     request = Request(
         role=role,
         node_key=public_key,

@@ -15,8 +15,11 @@ from sojourn.deploy import certificates
 from sojourn.deploy.compose import SCHEDULER_PORT, SUPERLINK_PORT
 from sojourn.deploy.desk import Desk
 from sojourn.deploy.documents import A_RUN_MAY_SET, SETTINGS, STATUS
+from sojourn.deploy.terms import check_roster
+from sojourn.errors import InputError
 from sojourn.files import is_held, write_atomically
 from sojourn.flower_internals import Control
+from sojourn.privacy.keys import Roster
 from sojourn.server.folder import ALIVE
 from sojourn.server.summary import Summary
 
@@ -71,6 +74,11 @@ class Conductor:
         if summary := Summary.of_finished(folder):
             self._started_s = -math.inf
             return f"ended: {summary.stop_reason}"
+        try:
+            check_roster(Roster.from_json(self._desk.roster), config)
+        except InputError as error:
+            self._control.stop_runs()
+            return f"waiting: {error}"
         alive = is_held(self._results / ALIVE)
         if alive and self._roster == self._desk.roster:
             self._started_s = min(self._started_s, time.monotonic() - START_S + 5 * PERIOD_S)

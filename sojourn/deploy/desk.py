@@ -39,7 +39,7 @@ class Desk:
             not last or beacon.time_s > last.time_s
         ):
             status = self._in_metres(beacon.status) if member.role == "vehicle" else None
-            self._heard[member.name] = Beacon(time_s=beacon.time_s, status=status)
+            self._heard[member.name] = beacon.model_copy(update={"status": status})
         return Receipt(time_s=now_s, roster=self.roster, certificate=member.certificate)
 
     def overview(self) -> Overview:
@@ -60,6 +60,7 @@ class Desk:
             online=online,
             heard_s=beacon.time_s if beacon else None,
             status=beacon.status if beacon else None,
+            refuses_roster=bool(beacon and beacon.refuses_roster),
         )
 
     def _in_metres(self, status: Status | None) -> Status | None:

@@ -11,6 +11,7 @@ from sojourn.beacons import Role, Wire
 from sojourn.errors import InputError
 from sojourn.files import write_atomically
 from sojourn.plugins import is_reference
+from sojourn.privacy.keys import Maker, fingerprint
 from sojourn.recipes import RADIO_TASK
 from sojourn.settings import NAMED_TASKS
 
@@ -65,10 +66,11 @@ class Document(Wire):
 class Invitation(Document):
     """All that a box's owner needs in order to join."""
 
-    server: str  # host:port
+    server: str = Field(pattern="^[a-z0-9][a-z0-9.-]*:[0-9]{4,5}$")
     certificate_authority: str  # PEM, for TLS
-    authority: str  # hex, for rosters
+    authority: str = Field(pattern="^[0-9a-f]{64}$")  # its key, which signs rosters
     settings: dict[str, Any]
+    roster: str = ""  # as in roster.json
 
 
 class Request(Document):
@@ -77,12 +79,17 @@ class Request(Document):
     signing_key: str = Field(pattern="^[0-9a-f]{64}$")
     helper_key: str = Field("", pattern="^([0-9a-f]{64})?$")
 
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(bytes.fromhex(self.helper_key))
+
 
 class Member(Request):
     name: str
     number: int  # a vehicle's, as in the run's tables; helpers count on from a million
     certificate: str = ""
     revoked: bool = False
+    made_by: Maker = "unknown"
 
 
 class Members(Document):
@@ -97,4 +104,5 @@ class TrainerSettings(Document):
     server: str
     position: str = "parked"
     share: int = Field(0, ge=0)  # which of the task's vehicles this one is
+    headroom: float = Field(1.25, ge=1, le=1000)  # a step's time over that on public data
     settings: dict[str, Any] = Field(default_factory=dict)

@@ -6,13 +6,19 @@ from pathlib import Path
 
 from sojourn.beacons import SILENCE_S, Node, Overview
 from sojourn.deploy.documents import STATUS
+from sojourn.deploy.terms import describe_helpers, describe_protection
 from sojourn.errors import InputError
+from sojourn.privacy.budget import rounded_up
+from sojourn.privacy.keys import Roster
 
-HEADER = ["Node", "State", "Position, m", "Step, ms", "Steps left", "ε spent"]
+HEADER = ["Node", "State", "Position, m", "Step, ms", "Steps left", "ε spent, per record", "At δ"]
 
 
-def describe(folder: Path) -> tuple[str, list[list[str]]]:
-    """A line about the run, and a table of the nodes. `folder` is the server's, or holds it."""
+def describe(folder: Path) -> tuple[str, list[list[str]], list[str]]:
+    """A line about the run, a table of the nodes, and lines about the roster.
+
+    `folder` is the server's, or holds it.
+    """
     path = next(
         filter(Path.is_file, (folder / up / STATUS for up in ("server/results", "results"))), None
     )
@@ -26,19 +32,27 @@ def describe(folder: Path) -> tuple[str, list[list[str]]]:
         for last in list(csv.DictReader(rounds.read_text().splitlines()))[-1:]:
             line += f", round {last['round']}, delivered {last['delivered']} of {last['scheduled']}"
             line += f", accuracy {float(last['accuracy']):.1%}" if last["accuracy"] else ""
-    return line, [HEADER, *(_row(overview, node) for node in overview.nodes)]
+    roster = Roster.from_json(overview.roster)
+    about_roster = [
+        f"The minimum cohort is {roster.min_cohort}, and the helpers are:",
+        *describe_helpers(roster),
+        describe_protection(roster),
+    ]
+    return line, [HEADER, *(_row(overview, node) for node in overview.nodes)], about_roster
 
 
 def _row(overview: Overview, node: Node) -> list[str]:
     state = "online" if node.online else "no SuperNode"
+    state = "refuses the roster" if node.refuses_roster else state
     state = "revoked" if node.revoked else state if overview.hears(node) else "silent"
     if (status := node.status) is None:
-        return [node.name, state, "", "", "", ""]
+        return [node.name, state, "", "", "", "", ""]
     return [
         node.name,
         state,
         "{:.0f}, {:.0f}".format(*status.fix.position) if status.fix else "unknown",
         f"{1e3 * status.step_s:.1f}",
         f"{status.steps_left} of {status.lifetime_steps}",
-        f"{status.epsilon_spent:.2f} of {status.epsilon:g}",
+        f"{rounded_up(status.epsilon_spent)} of {rounded_up(status.epsilon)}",
+        str(status.delta or "not reported"),
     ]

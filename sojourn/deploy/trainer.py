@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, Any
 import httpx
 from flwr.app import Context, Message, RecordDict
 
-from sojourn import beacons, masked_round, records
+from sojourn import beacons, masked_round, records, settings
 from sojourn.client import relay
 from sojourn.client.app import app
 from sojourn.client.masking import secure_aggregation_mod
 from sojourn.client.node import UNMASKED_SETTING, VAULT_SETTING
 from sojourn.deploy.documents import ROSTER, TRAINER, TrainerSettings
 from sojourn.deploy.positions import locator
+from sojourn.deploy.terms import HELPERS, MIN_COHORT
 from sojourn.errors import RefusedError
 from sojourn.fleet import config_of
 from sojourn.flower_internals import ensure_task_identity
@@ -47,11 +48,14 @@ class Trainer:
         trust = ssl.create_default_context(cafile=folder / "ca.pem")
         self._client = httpx.Client(verify=trust, timeout=3, trust_env=False)
         self._locate = locator(self._own.position, self._client)
-        self._clock_offset_s, self._receipt = 0.0, ("", "")
+        self._clock_offset_s, self._receipt, self._refusal = 0.0, ("", ""), ""
         if self._own.role == "vehicle":
             from sojourn.deploy.vehicle import Vehicle  # loads torch, which a helper does without
 
             self._vehicle = Vehicle(self._own, self._vault, folder)
+        else:
+            given = settings.given(settings.load(self._own.settings))
+            keys.set_floor(self._vault, given.get(MIN_COHORT), given.get(HELPERS))
 
     def answer(
         self, label: dict[str, Any], content: RecordDict
@@ -70,8 +74,13 @@ class Trainer:
         return {}, reply.content
 
     def send_beacon(self) -> None:
-        status = self._vehicle.status(self._locate()) if self._vehicle else None
-        body = beacons.Beacon(time_s=self._now_s(), status=status).model_dump_json().encode()
+        vehicle, refuses = self._vehicle, bool(self._refusal)
+        # Without a status it is not scheduled, so nobody pays for a batch that it would not fill.
+        status = None
+        if vehicle and not (refuses and vehicle.must_mask):
+            status = vehicle.status(self._locate())
+        beacon = beacons.Beacon(time_s=self._now_s(), status=status, refuses_roster=refuses)
+        body = beacon.model_dump_json().encode()
         signed = {
             "key": self._public_key.hex(),
             "signature": self._sign(beacons.SIGNED_AS + body).hex(),
@@ -81,14 +90,21 @@ class Trainer:
         )
         receipt = beacons.Receipt.model_validate_json(response.raise_for_status().content)
         self._clock_offset_s = receipt.time_s - time.time()
-        if (news := (receipt.roster, receipt.certificate)) != self._receipt:
+        # A refused roster is tried each time, since the owner may have agreed to it meanwhile.
+        if (news := (receipt.roster, receipt.certificate)) != self._receipt or refuses:
             keys.take_certificate(self._vault, bytes.fromhex(receipt.certificate))
-            self._learn(keys.Roster.from_json(receipt.roster))
-            self._receipt = news
+            refusal = self._learn(keys.Roster.from_json(receipt.roster))
+            if refusal and refusal != self._refusal:
+                log.warning("This box takes no part: %s. See `sojourn deploy agree`.", refusal)
+            self._receipt, self._refusal = news, refusal
 
-    def _learn(self, roster: keys.Roster) -> None:
-        with contextlib.suppress(RefusedError):  # an older one changes nothing
+    def _learn(self, roster: keys.Roster) -> str:
+        """Returns why the node refuses the roster, if it does."""
+        try:
             keys.accept(self._vault, roster)
+        except RefusedError as error:
+            return str(error)
+        return ""
 
     def _reply(self, message: Message, asked: dict[str, Any]) -> Message:
         node_config: dict[str, Any] = {
@@ -107,8 +123,10 @@ class Trainer:
         left_s = times.get(records.STOP_AT, math.inf) - self._now_s()
         context.run_config = vehicle.prepare(message, asked, left_s)
         context.node_config[UNMASKED_SETTING] = not vehicle.must_mask
-        reply = app(message, context)
-        vehicle.note_spending(time.monotonic() - began_s)
+        try:
+            reply = app(message, context)
+        finally:
+            vehicle.finish(began_s)
         time.sleep(min(max(times.get(records.UPLOAD_AT, 0) - self._now_s(), 0), LONGEST_WAIT_S))
         return reply
 

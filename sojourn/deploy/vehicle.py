@@ -1,13 +1,15 @@
 """A real vehicle's own task, ledger and pace."""
 
+import logging
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from flwr.app import Message
 
 from sojourn import settings
@@ -15,30 +17,58 @@ from sojourn.beacons import Fix, Status
 from sojourn.client import process, training
 from sojourn.client.loaded import keep_workload
 from sojourn.client.supervised import Supervised
-from sojourn.deploy.documents import A_RUN_MAY_SET, TrainerSettings, check_task
+from sojourn.deploy.documents import A_RUN_MAY_SET, TrainerSettings
+from sojourn.deploy.terms import check_private
 from sojourn.errors import InputError, RefusedError
 from sojourn.fleet import Assignment, amend
-from sojourn.privacy.ledger import Ledger
+from sojourn.privacy import keys
+from sojourn.privacy.ledger import Account, Ledger
 from sojourn.privacy.noise import SecureNoise
 from sojourn.privacy.vault import MemoryVault, Vault
-from sojourn.tasks.examples import as_examples
+from sojourn.radio.cells import Ints
+from sojourn.tasks.examples import CPU, Examples
 from sojourn.tasks.labels import evenness
 
-TRIAL_STEPS, MOST_TRIAL_ROWS = 10, 1000
-PACE_MEMORY = 0.5
+TRIAL_STEPS = 10
+FIXED_COST_S = 0.25  # of a local update beside its steps: loading the model, the ledger, masks
+
+log = logging.getLogger("flwr.sojourn")
+
+
+def padded_s(took_s: float, planned_s: float) -> float:
+    """How long a local update is made to last: as planned, doubled until that covers it."""
+    return planned_s * 2.0 ** math.ceil(math.log2(max(1.0, took_s / planned_s)))
+
+
+@dataclass(frozen=True)
+class _StandIn(Examples):
+    """Public data, repeated to the declared size. It is read on each draw, as a vehicle's is."""
+
+    public: Examples
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.public.batch(rows % len(self.public), device)
 
 
 class Vehicle:
+    """A step's real time follows the true size of the data, so nothing here is derived from it."""
+
     def __init__(self, own: TrainerSettings, vault: Vault, folder: Path) -> None:
-        self._floor = settings.load(settings.anchor_paths(settings.flatten(own.settings), folder))
-        check_task(self._floor.task.name)
+        config = settings.load(settings.anchor_paths(settings.flatten(own.settings), folder))
+        check_private(config)
+        self._floor = settings.load(config, {"privacy.seeded": False})
+        masks = config.secure_aggregation
+        keys.set_floor(vault, masks.min_cohort, masks.helpers)
         if not (examples := self._floor.fleet.declared_examples):
             raise InputError(
                 "A real node needs fleet.declared-examples, to keep its true size secret."
             )
         workload = self._workload = Supervised(self._floor)
-        if workload.budget is None:
-            raise InputError("A real node always trains with DP: leave privacy.enabled on.")
+        assert workload.budget is not None  # `check_private` has seen to it
         if own.share >= len(workload.data):
             raise InputError(
                 f"share is {own.share}, but the task has {len(workload.data)} vehicles."
@@ -49,16 +79,15 @@ class Vehicle:
         if counts is not None and self._ledger.account().budget.histogram_noise:
             noised = self._ledger.histogram(lambda: counts[own.share], SecureNoise())
             self._quality = min(1.0, float(evenness(np.array(noised))))
-        self._step_s = self._trial_step_s()
-        self._account = self._ledger.account()
-        self.note_spending()
+        self._step_s = own.headroom * self._trial_step_s()
+        self._spending = self._read_ledger()
 
     @property
     def must_mask(self) -> bool:
         return self._floor.secure_aggregation.enabled
 
     def status(self, fix: Fix | None) -> Status:
-        account = self._account
+        account, epsilon_spent = self._spending
         return Status(
             fix=fix,
             step_s=self._step_s,
@@ -67,8 +96,9 @@ class Vehicle:
             steps_left=account.steps_left,
             lifetime_steps=account.budget.steps,
             quality=self._quality,
-            epsilon_spent=self._epsilon,
+            epsilon_spent=epsilon_spent,
             epsilon=account.budget.epsilon,
+            delta=account.budget.delta,
         )
 
     def prepare(self, message: Message, asked: Mapping[str, Any], left_s: float) -> dict[str, Any]:
@@ -77,31 +107,43 @@ class Vehicle:
             config = settings.load(self._floor, {k: asked[k] for k in A_RUN_MAY_SET if k in asked})
         except InputError:
             raise RefusedError("the run's settings are not valid") from None
+        privacy, floor = config.privacy, self._floor.privacy
+        if not privacy.enabled or privacy.epsilon > floor.epsilon or privacy.delta > floor.delta:
+            raise RefusedError("the run asks for less privacy than the node's own settings allow")
         self._workload.config = config
         keep_workload(self._workload)
         # Steps are paid for before they are taken, so only those that should fit are asked for.
         if (steps := int(min(Assignment.of(message).steps, left_s / self._step_s))) < 1:
             raise RefusedError("its message came too late for a single step")
-        amend(message, replace(Assignment.of(message), steps=steps, train_s=left_s).to_config())
+        # All of them are then taken: a count that the clock had cut would tell the true size.
+        amend(message, replace(Assignment.of(message), steps=steps, train_s=math.inf).to_config())
         return settings.dump(config)
 
-    def note_spending(self, took_s: float = 0.0) -> None:
-        before, self._account = self._account, self._ledger.account()
-        if (steps := self._account.spent - before.spent) > 0:
-            self._step_s += (1 - PACE_MEMORY) * (took_s / steps - self._step_s)
-        self._epsilon = self._account.epsilon
+    def finish(self, began_s: float) -> None:
+        """Wait out the update's public duration. Only then may a reply or a beacon show its end."""
+        if steps := self._ledger.account().spent - self._spending[0].spent:
+            took_s, planned_s = time.monotonic() - began_s, FIXED_COST_S + steps * self._step_s
+            if took_s > planned_s:
+                log.warning(
+                    "A local update took %.1f s, where %.1f s were planned, so its reply is late. "
+                    "If that keeps happening, raise `headroom` in trainer.toml.",
+                    *(took_s, planned_s),
+                )
+            time.sleep(padded_s(took_s, planned_s) - took_s)
+            self._spending = self._read_ledger()
+
+    def _read_ledger(self) -> tuple[Account, float]:
+        """The account, and its ε, which is too slow to work out for each beacon."""
+        account = self._ledger.account()
+        return account, account.epsilon
 
     def _trial_step_s(self) -> float:
         """On the public test data, so that it costs no budget."""
         workload, ledger = self._workload, Ledger(MemoryVault())
         account = self._ledger.account()
-        rows = min(account.examples, MOST_TRIAL_ROWS)
-        rate = min(1.0, account.budget.sample_rate * account.examples / rows)
-        ledger.enrol(replace(account.budget, sample_rate=rate, steps=1 + TRIAL_STEPS), rows)
+        ledger.enrol(replace(account.budget, steps=1 + TRIAL_STEPS), account.examples)
         process.prepare(workload.device, 0)
-        test = workload.task.test
-        stand_in = as_examples(test.batch(np.arange(rows) % len(test)))
-        turn = training.Turn(workload, stand_in, 0.0)
+        turn = training.Turn(workload, _StandIn(workload.task.test, account.examples), 0.0)
         turn.train_privately(1, ledger, 1, None, math.inf)  # the first is slow
         began_s = time.perf_counter()
         steps = turn.train_privately(TRIAL_STEPS, ledger, 1 + TRIAL_STEPS, None, math.inf)

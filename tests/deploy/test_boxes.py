@@ -105,7 +105,8 @@ def test_each_secret_lies_in_one_box_and_only_its_owner_reads_it(made):
 
 
 def test_a_box_with_its_own_keys_joins_by_its_public_ones(fleet, tmp_path):
-    deploy("join", fleet / "invitation.json", box := tmp_path / "mine", "--position=parked")
+    box = tmp_path / "mine"
+    deploy("join", fleet / "invitation.json", box, "--position=parked", "--accept-weaker")
     with pytest.raises(Exception, match="403 Forbidden"):
         trainer_of(box, fleet / "server/public")
     assert "vehicle-3" in deploy("add", fleet, "--request", box / "request.json")
@@ -176,6 +177,7 @@ def test_the_desk_takes_no_forged_or_replayed_beacon(fleet):
     [
         (["--server=a;b"], "should be like"),
         (["--server=a", "--set=privacy.enabled=false"], "always trains with DP"),
+        (["--server=a", "--set=privacy.seeded=true"], "secret noise"),
         (["--server=a", "--set=roadside.positions=0,0"], "--origin"),
         (["--server=a", "--set=task.name=mine:task"], "declared-examples"),
         (["--server=a", "--position=gpsd://car:abc"], "position is"),
