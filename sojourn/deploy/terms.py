@@ -43,7 +43,7 @@ def check_private(config: Config) -> None:
     if not config.privacy.enabled:
         raise InputError("A real node always trains with DP: leave privacy.enabled on.")
     if config.privacy.seeded:
-        raise InputError("A real node always draws secret noise: leave privacy.seeded out.")
+        raise InputError("A real node always draws secret noise: set privacy.seeded=false.")
 
 
 @dataclass(frozen=True)
