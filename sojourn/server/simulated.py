@@ -1,16 +1,19 @@
 """The round loop on a simulated road, whose vehicles are hosted on whichever Grid is given."""
 
 import contextlib
+import shlex
 
 from flwr.serverapp import Grid
 
 from sojourn.config import Config
 from sojourn.privacy.keys import Roster
 from sojourn.radio.cells import Ints
-from sojourn.server.run import Run
+from sojourn.server.run import OnRound, Run
+from sojourn.server.summary import Summary
 from sojourn.simulation import MobileGrid
 from sojourn.simulation.enrolment import Enrolment
 from sojourn.simulation.hosted import HostedOwners
+from sojourn.simulation.traffic.programs import SumoLostError
 
 
 class SimulatedRun(Run):
@@ -18,6 +21,17 @@ class SimulatedRun(Run):
     IS_SIMULATED = True
 
     _grid: MobileGrid
+
+    def execute(self, workers: Grid, on_round: OnRound | None = None) -> Summary:
+        try:
+            return super().execute(workers, on_round)
+        except SumoLostError as error:
+            if not hasattr(self, "_folder"):  # the run had not begun
+                raise
+            raise SumoLostError(
+                f"{error} What was saved is intact. "
+                f"Go on with: sojourn run --resume --out {shlex.quote(str(self._folder.path))}"
+            ) from None
 
     def _enrol(self) -> tuple[Config, Roster | None]:
         self._enrolment = Enrolment(self.workload)

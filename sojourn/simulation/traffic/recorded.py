@@ -31,21 +31,26 @@ def record(scenario: Scenario) -> Frames:
         *("--device.fcd.period", str(scenario.frame_s), "--person-device.fcd.probability", "0"),
     ]
     log = scenario.scratch / "errors.log"
-    with log.open("wb") as errors:
+    with log.open("wb") as output:
         process = subprocess.Popen(
             command,
             cwd=scenario.scratch,
-            stdout=subprocess.DEVNULL,
-            stderr=errors,
+            stdout=output,
+            stderr=output,
             pass_fds=[writing],
-            start_new_session=True,  # on Ctrl-C SUMO would end the traffic as if it were complete
+            start_new_session=True,  # Ctrl-C is for us, and we still need SUMO to end the round
         )
     os.close(writing)
     try:
+        last: list[Frame] = []  # it is whole only if another follows, or if SUMO ends well
         with os.fdopen(reading, "rb") as pipe:
-            yield from _parse(pipe)
-        if process.wait():
-            raise programs.failure(scenario.name, log.read_text(errors="replace"))
+            for frame in _parse(pipe):
+                yield from last
+                last = [frame]
+        code = process.wait()
+        if error := programs.failure(scenario.name, code, log.read_text(errors="replace")):
+            raise error
+        yield from last
     finally:
         process.kill()
         process.wait()

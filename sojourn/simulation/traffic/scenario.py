@@ -84,7 +84,8 @@ class Scenario:
                     process.kill()
                     return
                 log.append(line)
-        raise programs.failure(self.name, "".join(log))
+        error = programs.failure(self.name, process.returncode, "".join(log))
+        raise error or programs.lost(self.name)
 
     def fingerprint(self) -> str:
         """A hash of everything that decides the traffic, and not of where its files lie."""

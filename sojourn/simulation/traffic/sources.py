@@ -91,8 +91,7 @@ def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:
     if kind == "parked":
         return _parked(config.fleet.size, config.seed)
     if kind == "traci":
-        connection = resources.enter_context(live.attached(settings.source))
-        return Traffic(live.step(connection), live.period_s(connection))
+        return resources.enter_context(live.attached(settings.source))
     scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="sojourn-")))
     if kind not in (*GENERATORS, *_MAPS, "sumocfg"):
         from sojourn.simulation.traffic.traces.reading import open_trace  # loads DuckDB
@@ -101,7 +100,7 @@ def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:
 
     scenario, counts = _scenario(kind, settings, config.seed, scratch)
     if settings.live or settings.gui:
-        frames = live.step(resources.enter_context(live.started(scenario, settings.gui)))
+        frames = resources.enter_context(live.started(scenario, settings.gui))
     else:
         frames = cache.cached(scenario.fingerprint(), lambda: recorded.record(scenario))
     projection, streets = (
