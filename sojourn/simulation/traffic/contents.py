@@ -16,7 +16,7 @@ from sojourn.errors import InputError
 # SUMO's options that name files which it reads, with their synonyms. It writes the other files.
 _INPUT_OPTIONS = re.compile(
     r"n|net|net-file|r|routes|route-files|a|additional|additional-files|w|weights|weight-files"
-    r"|load-state|astar\.(all|landmark)-distances|device\.fcd-replay\.files?"
+    r"|load-state|astar\.(all|landmark)-distances|device\.fcd-replay\.files?|g|gui-settings-file"
 )
 _HEADER = re.compile(rb"<!-- generated on .*?-->", re.DOTALL)  # its date would defeat the cache
 _REFERENCE = re.compile(

@@ -11,7 +11,7 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 from pyarrow import compute, parquet
 
-from sojourn.errors import InputError
+from sojourn.errors import InputError, RunFailedError
 from sojourn.radio.cells import Floats
 from sojourn.simulation.traffic.frames import NOBODY, Frame, Frames, Traffic, trip_numbers
 from sojourn.simulation.traffic.geography import Projection
@@ -55,26 +55,37 @@ def write_frames(database: DuckDBPyConnection, nature: Nature, source: Path, tar
     label = {"step_s": rules.step_s, "counts": counts, "proj": projection and projection.proj}
     reader = database.sql("FROM samples ORDER BY frame, trip").to_arrow_reader(BATCH_ROWS)
     schema = reader.schema.with_metadata({"sojourn": json.dumps(label)})
-    with parquet.ParquetWriter(target, schema, use_dictionary=["frame", "trip"]) as writer:
+    with parquet.ParquetWriter(
+        target, schema, use_dictionary=["frame", "trip"], write_page_checksum=True
+    ) as writer:
         for batch in reader:
             writer.write_batch(batch)
 
 
 def read_frames(path: Path) -> Traffic:
-    file = parquet.ParquetFile(path, pre_buffer=False)
+    file = parquet.ParquetFile(path, pre_buffer=False, page_checksum_verification=True)
     label = json.loads(file.schema_arrow.metadata[b"sojourn"])
     projection = Projection(label["proj"]) if label["proj"] else None
     return Traffic(
-        _frames(file), label["step_s"], projection=lambda: projection, counts=label["counts"]
+        _frames(_batches(file, path)),
+        label["step_s"],
+        projection=lambda: projection,
+        counts=label["counts"],
     )
 
 
-def _frames(file: parquet.ParquetFile) -> Frames:
-    batches = (
-        batch
-        for group in range(file.num_row_groups)
-        for batch in file.read_row_group(group).to_batches()
-    )
+def _batches(file: parquet.ParquetFile, path: Path) -> Iterator[pa.RecordBatch]:
+    try:
+        for group in range(file.num_row_groups):
+            yield from file.read_row_group(group).to_batches()
+    except (OSError, pa.ArrowException):
+        raise RunFailedError(
+            f"{path}, the trace's cache, was damaged while it was in use. "
+            "The next run makes it again, also when it resumes this one."
+        ) from None
+
+
+def _frames(batches: Iterator[pa.RecordBatch]) -> Frames:
     upcoming = None
     for rows in _runs(batches, "frame"):
         index = rows["frame"][0].as_py()

@@ -1,12 +1,12 @@
 """A trace, converted once and cached by content."""
 
+import contextlib
 import math
 import os
 import tempfile
 from pathlib import Path
 
 import duckdb
-import pyarrow as pa
 
 from sojourn.config import TrafficSettings
 from sojourn.errors import InputError
@@ -21,10 +21,9 @@ def open_trace(kind: str, files: list[Path], settings: TrafficSettings, scratch:
     reading = repr([kind, settings.columns, kind == "fcd" and settings.duration])
     name = contents.text_hash([reading, contents.files_hash(source, files)])
     target = cache.folder() / f"{name}.parquet"
-    try:
-        return conversion.read_frames(target)
-    except (OSError, pa.ArrowException):
-        pass
+    if cache.is_intact(target):
+        with contextlib.suppress(OSError):  # the cache may be deleted at any time
+            return conversion.read_frames(target)
     try:  # beside the cache, since the system's temporary folder may be in memory
         target.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=target.parent).close()
@@ -35,7 +34,7 @@ def open_trace(kind: str, files: list[Path], settings: TrafficSettings, scratch:
         with fixes.scratch_database(target.parent) as database:
             nature = _read(database, kind, source, files, settings)
             conversion.write_frames(database, nature, source, partial)
-        partial.replace(target)
+        cache.store(partial, target)
     except (OSError, duckdb.IOException) as error:
         raise InputError(f"Cannot convert {source} in {target.parent}: {error}") from None
     finally:

@@ -46,7 +46,7 @@ def open_table(path: Path, given: str = "") -> Table:
 
 
 def _parquet(path: Path, given: str) -> Table:
-    file = parquet.ParquetFile(path)
+    file = parquet.ParquetFile(path, page_checksum_verification=True)
     names = file.schema_arrow.names
     columns = Columns.given(given, path) if given else Columns.named(names, path)
     if columns is None or max(columns.roles.values()) >= len(names):
