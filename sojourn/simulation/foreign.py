@@ -3,11 +3,13 @@
 Their work cannot be known in advance. So it is run first, and timed from what its reply says.
 """
 
+import logging
+import re
 import time
 from collections.abc import Sequence
 
 import numpy as np
-from flwr.app import Message, MessageType
+from flwr.app import Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from sojourn import records
@@ -19,6 +21,13 @@ from sojourn.simulation.owners import Work, bits, wait_for_nodes
 
 EVALUATION_COST = 1 / 3  # of training: a forward pass without the backward one
 SETTLE_S = 0.25
+# Names of the data size, in order of trust. The first is Flower's, in both of its APIs.
+_EXAMPLES_NAMES = (
+    re.compile(records.EXAMPLES),
+    re.compile(r"((num|n|number|of|total|train|training|local)-?)*(examples|samples)"),
+    re.compile(r"(.*-)?(examples|samples|(data|dataset)-?(size|len))"),
+)
+_NO_DATA_SIZE = re.compile(r"(.*-)?(id|round|epoch|step|batch|batche|batch-size|seed|correct)s?")
 
 
 class ForeignOwners:
@@ -44,6 +53,7 @@ class ForeignOwners:
         self.steps_left = np.full(count, UNLIMITED_STEPS)
         self.quality = np.ones(count)
         self._replies: dict[str, Message] = {}
+        self._has_warned = False
 
     def begin(self, owners: Sequence[int], messages: Sequence[Message]) -> list[Work]:
         waiting = list(messages)
@@ -89,13 +99,8 @@ class ForeignOwners:
         reply = self._replies[message.metadata.message_id]
         if reply.has_error():
             return Work(samples=0, reply_bits=0)
-        said = {
-            key: value
-            for metrics in reply.content.metric_records.values()
-            for key, value in metrics.items()
-            if not isinstance(value, list) and 0 < value < UNLIMITED_STEPS
-        }
-        examples = said.get(records.EXAMPLES, 0)
+        said = _numbers(reply.content)
+        examples = _examples(said)
         if not message.metadata.message_type.startswith(MessageType.TRAIN):
             return Work(examples * EVALUATION_COST, bits(reply.content))
         self.examples[owner] = examples
@@ -103,4 +108,43 @@ class ForeignOwners:
             self.full_steps[owner] = max(1, said[records.FULL_STEPS])
         if records.STEPS in said:
             return Work(said[records.STEPS] * self.step_samples[owner], bits(reply.content))
+        if not examples and len(counts := _counts(said)) > 1 and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("flwr.sojourn").warning(
+                "Any of %s could be a node's data size, so its time follows "
+                "fleet.assumed-examples. Add num-examples to its reply.",
+                ", ".join(counts),
+            )
         return Work((examples or self._assumed_examples) * self._epochs, bits(reply.content))
+
+
+def _numbers(content: RecordDict) -> dict[str, float]:
+    """A reply's positive metrics, by names like `num-steps`. Of namesakes, the largest counts."""
+    said: dict[str, float] = {}
+    for name, record in content.items():
+        # A NumPyClient's or a Client's own metrics travel in a ConfigRecord.
+        if isinstance(record, MetricRecord) or name in ("fitres.metrics", "evaluateres.metrics"):
+            for key, value in record.items():
+                if (
+                    type(value) is not bool
+                    and isinstance(value, int | float)
+                    and 0 < value < UNLIMITED_STEPS
+                ):
+                    key = re.sub(r"[\W_]+", "-", key.lower())
+                    said[key] = max(value, said.get(key, 0))
+    return said
+
+
+def _examples(said: dict[str, float]) -> float:
+    """The data size that a reply gives, or 0."""
+    for pattern in _EXAMPLES_NAMES:
+        if sizes := [value for key, value in said.items() if pattern.fullmatch(key)]:
+            return max(sizes)
+    # A strategy's `weighted_by_key` may be any name, but every reply must hold it.
+    counts = _counts(said)
+    return said[counts[0]] if len(counts) == 1 else 0
+
+
+def _counts(said: dict[str, float]) -> list[str]:
+    """The names of the whole numbers that could be a data size."""
+    return [k for k, v in said.items() if isinstance(v, int) and not _NO_DATA_SIZE.fullmatch(k)]
