@@ -1,6 +1,6 @@
 """The Mamba-2 block (Dao and Gu, 2024) in PyTorch, with the parameters of `mamba_ssm.Mamba2`."""
 
-import importlib.util
+import logging
 import math
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from sojourn.plugins import describe
 
 CHUNK = 32
 _LEAST_LOG_DECAY = -30.0  # smaller factors change nothing, and their products are slow denormals
@@ -105,7 +107,16 @@ def _decay(logarithm: Tensor) -> Tensor:
 
 @cache
 def _has_kernels() -> bool:
-    return importlib.util.find_spec("mamba_ssm") is not None
+    """Whether mamba-ssm imports. A build for another torch or CUDA fails in many ways."""
+    try:
+        from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined  # noqa: F401
+    except (Exception, SystemExit) as error:
+        if not (isinstance(error, ModuleNotFoundError) and error.name == "mamba_ssm"):
+            logging.getLogger("flwr.sojourn").warning(
+                "mamba-ssm does not import (%s), so the scan runs in PyTorch.", describe(error)
+            )
+        return False
+    return True
 
 
 def _fused_scan(

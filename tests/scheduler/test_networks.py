@@ -1,10 +1,12 @@
+import sys
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from sojourn import weight_files
 from sojourn.errors import InputError
-from sojourn.scheduler import SHIPPED
+from sojourn.scheduler import SHIPPED, mamba2
 from sojourn.scheduler.features import FEATURES
 from sojourn.scheduler.learned import load_actor, save_actor
 from sojourn.scheduler.mamba2 import Mamba2
@@ -39,6 +41,22 @@ def test_the_block_equals_that_of_mamba_ssm():
     expected = theirs.cuda()(inputs.cuda()).cpu()
     assert torch.allclose(ours(inputs)[0], expected, atol=1e-2)
     assert torch.allclose(ours.cuda()(inputs.cuda())[0].cpu(), expected, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "error", ["ImportError('undefined symbol')", "OSError", "RuntimeError", "SystemExit"]
+)
+def test_a_mamba_ssm_that_does_not_import_is_passed_over(tmp_path, monkeypatch, caplog, error):
+    ours, inputs = block(), torch.randn(2, 40, 64)
+    expected = ours(inputs)[0]
+    (tmp_path / "mamba_ssm.py").write_text(f"raise {error}")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in [name for name in sys.modules if name.startswith("mamba_ssm")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setattr(mamba2, "_has_kernels", mamba2._has_kernels.__wrapped__)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert torch.equal(ours(inputs)[0], expected)
+    assert "mamba-ssm does not import" in caplog.text
 
 
 @pytest.mark.parametrize("encoder", ["mamba", "lstm", "transformer"])
