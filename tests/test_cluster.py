@@ -10,12 +10,14 @@ from sojourn import simulate
 from tests.processes import environment, serving, simulating_superlink
 
 TASK = """
+import os
 from pathlib import Path
 
 import ray
 import torch
 
 import sojourn
+from sojourn.client import gpus
 
 FOLDER = {folder!r}
 
@@ -24,6 +26,9 @@ class Network(torch.nn.Linear):
     def forward(self, inputs):
         if self.training and ray.is_initialized():
             Path(FOLDER, "trained on " + ray.get_runtime_context().get_node_id()).touch()
+            if ray.get_runtime_context().get_actor_id():
+                gpus.reveal()  # as in a run on CUDA, which needs a GPU
+                Path(FOLDER, "saw GPUs " + os.environ["CUDA_VISIBLE_DEVICES"]).touch()
         return super().forward(inputs)
 
 
@@ -34,7 +39,7 @@ def task():
     return sojourn.Task(lambda: Network(4, 4), parts[1:], parts[0])
 """
 
-
+GPUS = {"CUDA_VISIBLE_DEVICES": "3,5"}
 CLUSTER = """
 import pathlib, sys, time
 from ray.cluster_utils import Cluster
@@ -53,7 +58,7 @@ def cluster(folder):
     """In a folder of its own, or Ray would take it for this machine's cluster ever after."""
     with (
         tempfile.TemporaryDirectory() as scratch,
-        serving([sys.executable, "-c", CLUSTER], environment(RAY_TMPDIR=scratch), folder),
+        serving([sys.executable, "-c", CLUSTER], environment(RAY_TMPDIR=scratch, **GPUS), folder),
     ):
         for _ in range(300):
             if not (folder / "address").exists():
@@ -76,5 +81,6 @@ def test_two_nodes_give_the_same_run_as_the_local_pool(tmp_path):
         )
     assert status == "finished:completed", output
     assert len(list(tmp_path.glob("trained on *"))) == 2
+    assert [path.name for path in tmp_path.glob("saw GPUs*")] == ["saw GPUs 3,5"]
     for name in ("attempts.csv", "model.safetensors"):
         assert (tmp_path / "ray" / name).read_bytes() == (tmp_path / "local" / name).read_bytes()

@@ -4,6 +4,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
 from sojourn import bundle
+from sojourn.client import gpus
 from sojourn.client.node import is_real
 from sojourn.flower_internals import ensure_task_identity
 
@@ -20,6 +21,8 @@ def multiplex_mod(message: Message, context: Context, call_next: ClientAppCallab
         return call_next(message, context)
     ensure_task_identity()
     parcels, run_config = bundle.unpack(message.content)
+    if run_config.pop(gpus.KEY, False):
+        gpus.reveal()
     answers = []
     for parcel in parcels:
         node = parcel.node_id
