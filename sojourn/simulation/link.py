@@ -1,14 +1,14 @@
 """Messages between two local processes that take turns to speak."""
 
-import ctypes
+import mmap
+import os
 import pickle
 import socket
+import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
-from multiprocessing.sharedctypes import RawArray
-from typing import Any
+from typing import IO, Any
 
-from flwr.app import Array, Message
+from flwr.app import Array
 
 from sojourn.flower_internals import unchecked_array
 
@@ -17,20 +17,22 @@ SHARED_BYTES = 4 << 20
 _LENGTH_BYTES = 8
 
 
-@dataclass
+def shared_file() -> IO[bytes]:
+    """A file without a name, for both ends of a link to map. Only Linux keeps it in memory."""
+    in_memory = hasattr(os, "memfd_create")
+    file = os.fdopen(os.memfd_create("link"), "r+b") if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
+    file.truncate(SHARED_BYTES)
+    return file
+
+
 class Link:
     """Arrays go through shared memory while it has room, which takes a tenth of a socket's time."""
 
-    socket: socket.socket
-    _shared: Any
+    def __init__(self, end: socket.socket, shared_descriptor: int) -> None:
+        self.socket, self._shared = end, mmap.mmap(shared_descriptor, SHARED_BYTES)
 
-    @classmethod
-    def pair(cls) -> tuple["Link", "Link"]:
-        shared, (one, other) = RawArray(ctypes.c_ubyte, SHARED_BYTES), socket.socketpair()
-        return cls(one, shared), cls(other, shared)
-
-    def send(self, message: Message) -> None:
-        room = memoryview(self._shared).cast("B")
+    def send(self, message: object) -> None:
+        room = memoryview(self._shared)
 
         def does_not_fit(buffer: pickle.PickleBuffer) -> bool:
             nonlocal room
@@ -45,12 +47,12 @@ class Link:
             pickler.dispatch_table = {Array: _reduce}
             pickler.dump(message)
 
-    def receive(self) -> Message:
+    def receive(self) -> Any:
         with self.socket.makefile("rb") as file:
-            return pickle.load(file, buffers=self._buffers())  # type: ignore[no-any-return]
+            return pickle.load(file, buffers=self._buffers())
 
     def _buffers(self) -> Iterator[memoryview]:
-        rest = memoryview(self._shared).cast("B")
+        rest = memoryview(self._shared)
         while True:
             end = _LENGTH_BYTES + int.from_bytes(rest[:_LENGTH_BYTES])
             yield rest[_LENGTH_BYTES:end]

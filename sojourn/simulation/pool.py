@@ -5,26 +5,42 @@ import gc
 import itertools
 import multiprocessing
 import os
+import pickle
 import signal
+import socket
+import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
-from typing import Any
 
+import cloudpickle
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from sojourn.errors import RunFailedError
 from sojourn.flower_internals import LocalGrid, ensure_task_identity, error_reply, set_message_id
-from sojourn.simulation.link import BROKEN, Link
+from sojourn.plugins import describe
+from sojourn.simulation.link import BROKEN, Link, shared_file
+
+EXIT_TIMEOUT_S = 5.0  # for a worker that has hung up to end by itself
+
+Prepare = Callable[[], None] | None
+
+# Not multiprocessing's spawn, which would run the user's main script again in each worker.
+_SPAWNED = """
+import sys; sys.path[:] = sys.argv[4:]
+import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)
+from sojourn.simulation.pool import _serve_spawned; _serve_spawned(*map(int, sys.argv[1:4]))
+"""
 
 
 @dataclass
 class _Worker:
-    process: BaseProcess
+    process: BaseProcess | subprocess.Popen[bytes]
     link: Link
     queue: deque[Message] = field(default_factory=deque)  # the first is being worked on
 
@@ -35,11 +51,11 @@ class WorkerPool(LocalGrid):
         app: ClientApp,
         workers: int,
         fork: bool = True,
-        prepare: Callable[[], None] | None = None,
+        prepare: Prepare = None,
     ) -> None:
         """Forked workers share the loaded data and start at once, but CUDA rules them out.
 
-        prepare: is run in each new worker.
+        prepare: is run in each new worker. Unless they are forked, it and `app` are pickled.
         """
         super().__init__()
         self._app, self._prepare = app, prepare
@@ -47,8 +63,7 @@ class WorkerPool(LocalGrid):
         self._ids = itertools.count()
         self._replies: dict[str, Message] = {}
         self._workers: dict[int, _Worker] = {}
-        for node in range(workers):
-            self._workers[node] = self._start(node)
+        self._start(range(workers))
 
     def get_node_ids(self) -> list[int]:
         return list(self._workers)
@@ -61,7 +76,7 @@ class WorkerPool(LocalGrid):
             worker = self._workers[message.metadata.dst_node_id]
             worker.queue.append(message)
             if len(worker.queue) == 1:
-                _send(worker)
+                _send(worker, message)
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
@@ -83,16 +98,40 @@ class WorkerPool(LocalGrid):
         for worker in self._workers.values():
             _stop(worker)
 
-    def _start(self, node: int) -> _Worker:
-        context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
-        ours, theirs = Link.pair()
-        inherited = [ours, *(w.link for w in self._workers.values())] if self._forks else []
-        process = context.Process(
-            target=_serve, args=(self._app, node, theirs, inherited, self._prepare), daemon=True
-        )
-        process.start()
-        theirs.socket.close()
-        return _Worker(process, ours)
+    def _start(self, nodes: Sequence[int]) -> None:
+        """Raises if a worker does not get ready, since its successor would fare no better."""
+        try:
+            for node in nodes:
+                self._workers[node] = self._launch(node)
+            if not self._forks:
+                duties = cloudpickle.dumps((self._app, self._prepare))
+                for node in nodes:
+                    _send(self._workers[node], duties)
+            for node in nodes:
+                _await_ready(self._workers[node])
+        except BaseException:
+            self.close()
+            raise
+
+    def _launch(self, node: int) -> _Worker:
+        ours, theirs = socket.socketpair()
+        with theirs, shared_file() as shared:
+            link = Link(ours, shared.fileno())
+            if not self._forks:
+                passed = [theirs.fileno(), shared.fileno()]
+                command = [sys.executable, "-c", _SPAWNED, *map(str, [node, *passed, *sys.path])]
+                spawned = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed)
+                return _Worker(spawned, link)
+
+            def serve() -> None:
+                # With no other copy of the parent's ends open, the parent's death reads as EOF.
+                for end in (link, *(worker.link for worker in self._workers.values())):
+                    end.socket.close()
+                _serve(node, Link(theirs, shared.fileno()), lambda: (self._app, self._prepare))
+
+            forked = multiprocessing.get_context("fork").Process(target=serve, daemon=True)
+            forked.start()
+            return _Worker(forked, link)
 
     def _receive(self, timeout_s: float | None) -> None:
         ready = wait([w.link.socket for w in self._workers.values() if w.queue], timeout_s)
@@ -103,42 +142,67 @@ class WorkerPool(LocalGrid):
             try:
                 reply = worker.link.receive()
             except BROKEN:
-                _stop(worker)
-                reply = error_reply(message, f"its worker died (code {worker.process.exitcode})")
-                self._workers[node] = self._start(node)
+                reply = error_reply(message, f"its worker died (code {_stop(worker)})")
+                self._start([node])
                 self._workers[node].queue = worker.queue
             self._replies[message.metadata.message_id] = reply
             if worker.queue:
-                _send(self._workers[node])
+                _send(self._workers[node], worker.queue[0])
 
 
-def _send(worker: _Worker) -> None:
+def _send(worker: _Worker, message: Message | bytes) -> None:
     with contextlib.suppress(OSError):  # a dead worker is noticed when we read from it
-        worker.link.send(worker.queue[0])
+        worker.link.send(message)
 
 
-def _stop(worker: _Worker) -> None:
-    worker.process.kill()
-    worker.process.join()
+def _await_ready(worker: _Worker) -> None:
+    try:
+        problem = worker.link.receive()
+    except BROKEN:
+        problem = (
+            f"it died with code {_stop(worker, EXIT_TIMEOUT_S)}. "
+            "If memory is short, set fewer `workers`"
+        )
+    if problem:
+        raise RunFailedError(f"A worker process could not start: {problem.rstrip('.')}.")
+
+
+def _stop(worker: _Worker, grace_s: float = 0.0) -> int | None:
+    """Returns the exit code, which is the worker's own if it ends within `grace_s`."""
+    process = worker.process
     worker.link.socket.close()
+    if isinstance(process, BaseProcess):
+        process.join(grace_s)
+        process.kill()
+        process.join()
+        return process.exitcode
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(grace_s)
+    process.kill()
+    return process.wait()
 
 
-def _serve(
-    app: ClientApp, node: int, link: Link, inherited: list[Link], prepare: Callable[[], None] | None
-) -> None:
-    # With no other copy of the parent's ends open, the parent's death reads as EOF here.
-    for end in inherited:
-        end.socket.close()
+def _serve_spawned(node: int, socket_descriptor: int, shared_descriptor: int) -> None:
+    end = socket.socket(fileno=socket_descriptor)
+    end.set_inheritable(False)  # or a program that the task starts would hide this worker's death
+    link = Link(end, shared_descriptor)
+    _serve(node, link, lambda: pickle.loads(link.receive()))
+
+
+def _serve(node: int, link: Link, duties: Callable[[], tuple[ClientApp, Prepare]]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":  # on waking, do not push the server aside before it has sent all
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    gc.freeze()  # or each collection would walk, and so copy, all that was inherited
     ensure_task_identity()
-    if prepare:
-        prepare()
     context = Context(0, node, {"partition-id": node}, RecordDict(), {})
     with contextlib.suppress(*BROKEN):
+        try:
+            app = _prepared(*duties())
+        except Exception as error:
+            link.send(describe(error))
+            return
+        link.send("")  # no problem
         while True:
             message = link.receive()
             try:
@@ -146,3 +210,11 @@ def _serve(
             except Exception as error:
                 reply = error_reply(message, f"{type(error).__name__}: {error}")
             link.send(reply)
+
+
+def _prepared(app: ClientApp, prepare: Prepare) -> ClientApp:
+    """A function of its own, so that `prepare` and the data that it carried are freed."""
+    gc.freeze()  # or each collection would walk, and so copy, all that was inherited
+    if prepare:
+        prepare()
+    return app
