@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-from functools import partial
 from pathlib import Path
 
 from sojourn import settings
 from sojourn.client.app import app
-from sojourn.client.loaded import keep_workload
+from sojourn.client.loaded import Handover
 from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.server.run import OnRound
@@ -47,7 +46,7 @@ def simulate_changed(
 def execute(run: SimulatedRun, on_round: OnRound | None = None) -> Summary:
     on_cpu = run.workload.device.type == "cpu"
     useful = min(cores(), run.config.round.vehicles, 10**9 if on_cpu else MOST_GPU_WORKERS)
-    handed = None if run.workload.loads_from_settings else partial(keep_workload, run.workload)
+    handed = Handover(run.workload)
     pool = WorkerPool(app, run.config.workers or useful, fork=on_cpu, prepare=handed)
     with contextlib.closing(pool) as workers:
         return run.execute(workers, on_round)
