@@ -8,8 +8,9 @@ from functools import partial
 import pytest
 from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
+from typer.testing import CliRunner
 
-from sojourn import simulate
+from sojourn import cli, simulate
 from sojourn.errors import RunFailedError
 from sojourn.server import local
 from sojourn.simulation.pool import WorkerPool
@@ -36,6 +37,18 @@ for fork in (True, False):
     torch.manual_seed(1)
     local.WorkerPool = lambda *arguments, **options: pool(*arguments, **options | dict(fork=fork))
     sojourn.simulate({config} | dict(out=str(fork)))
+"""
+SPAWNING = """
+from pathlib import Path
+from sojourn.server import local
+from sojourn.simulation.pool import WorkerPool
+
+def spawning(*arguments, **options):
+    Path(__file__).with_name("spawned").touch()
+    return WorkerPool(*arguments, **options | dict(fork=False))
+
+if Path(__file__).with_name("spawn").exists():
+    local.WorkerPool = spawning
 """
 
 
@@ -64,6 +77,7 @@ def same_results(folder):
             "roadside.units": 3,
             "edge.updates": 5,
             "edge.episodes": 1,
+            "privacy.seeded": True,
         },
     ],
     ids=["private and masked", "radio"],
@@ -89,6 +103,21 @@ def test_a_script_needs_no_guard_and_may_hold_its_own_task(tmp_path):
     (tmp_path / "script.py").write_text(TASK + SCRIPT.format(config=config))
     output = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)
     assert output.count("began") == 1
+    assert same_results(tmp_path)
+
+
+def test_compare_spawns_workers_for_a_task_file_whose_model_is_a_lambda(tmp_path):
+    source = TASK.replace("def task():", "def task():\n    torch.manual_seed(0)")
+    (tmp_path / "mine.py").write_text(source + SPAWNING)
+    config = QUICK | SMALL | {"task.name": f"{tmp_path}/mine.py:task"}
+    simulate(config | {"out": tmp_path / "True"})
+    (tmp_path / "spawn").touch()
+    pairs = [f"--set={key}={value}" for key, value in config.items()]
+    pairs += ["--vary=scheduler.name=greedy", "--seeds=1", f"--out={tmp_path}/compared"]
+    result = CliRunner().invoke(cli.app, ["compare", *pairs])
+    assert result.exit_code == 0, result.output
+    next(tmp_path.glob("compared/runs/*_seed0")).rename(tmp_path / "False")
+    assert (tmp_path / "spawned").exists()
     assert same_results(tmp_path)
 
 
