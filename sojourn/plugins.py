@@ -50,7 +50,10 @@ def describe(error: BaseException) -> str:
 def source_files(reference: str) -> list[Path]:
     """The reference's file, and the user's other files that it imports, however indirectly."""
     module = reference.rpartition(":")[0]
-    if not module.endswith(".py"):
+    if module == "__main__":  # a script has no spec, and a notebook has no file either
+        if not Path(module := getattr(sys.modules[module], "__file__", "")).is_file():
+            return []
+    elif not module.endswith(".py"):
         spec = importlib.util.find_spec(module)
         if not (module := (spec and spec.has_location and spec.origin) or ""):
             return []
@@ -68,7 +71,7 @@ def source_files(reference: str) -> list[Path]:
 def _imports_of(file: Path, roots: list[Path]) -> Iterator[Path]:
     """Read, and not run, so that it also finds the imports inside functions."""
     tree = ast.Module([], [])
-    with contextlib.suppress(SyntaxError, ValueError):  # importing it will say what is wrong
+    with contextlib.suppress(SyntaxError, ValueError, OSError):  # importing it says what is wrong
         tree = ast.parse(file.read_bytes())
     for node in ast.walk(tree):
         if not isinstance(node, ast.Import | ast.ImportFrom):
