@@ -68,7 +68,7 @@ def cluster(folder):
 
 def test_two_nodes_give_the_same_run_as_the_local_pool(tmp_path):
     config = {"rounds": 3, "task.name": f"{tmp_path}/task.py:task", "report": False}
-    config |= {"traffic.source": "highway"}
+    config |= {"traffic.source": "highway", "privacy.seeded": True}
     (tmp_path / "task.py").write_text(source := TASK.format(folder=str(tmp_path)))
     simulate(config | {"out": tmp_path / "local"})
     (tmp_path / "task.py").write_text(source)

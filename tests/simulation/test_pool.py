@@ -70,7 +70,7 @@ def same_results(folder):
 @pytest.mark.parametrize(
     "config",
     [
-        {"round.vehicles": 8, "round.first-vehicles": 8},
+        {"round.vehicles": 8},
         {
             "task.name": "radio",
             "traffic.duration": 30,
