@@ -82,8 +82,9 @@ def same_results(folder):
     ],
     ids=["private and masked", "radio"],
 )
-def test_spawned_workers_give_the_same_model(tmp_path, monkeypatch, config):
+def test_spawned_workers_give_the_same_model(tmp_path, monkeypatch, caplog, capfd, config):
     assert same_both_ways(tmp_path, monkeypatch, SMALL | config)
+    assert "anew" not in caplog.text + capfd.readouterr().err
 
 
 def test_a_task_that_cannot_be_pickled_is_made_anew(tmp_path, monkeypatch, caplog):
