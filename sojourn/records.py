@@ -10,6 +10,7 @@ ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 
 SERVER_ROUND = "server-round"
 PROXIMAL_MU = "proximal-mu"
+REPEATED = "repeated"  # the vehicle has done this very update before, and is asked for it again
 STOP_AT, UPLOAD_AT = "stop-at", "upload-at"  # for a real node, on the server's Unix clock
 
 EXAMPLES = "num-examples"

@@ -88,14 +88,15 @@ class Weighting:
     max_alpha: float = math.inf
     momentum: float | None = None  # FedNova's: given, updates are divided by their work
     measure: Sequence[float] = ()  # DHM's, for a reply without a score
+    full_steps: int | None = None  # S, where the strategy itself limits it
 
     @property
     def planned_gain(self) -> float:
         """The α that the encoding's range allows for."""
-        return 1.0 if self.amplification == "none" else self.max_alpha
+        return 1.0 if self.amplification == "none" else self.bounded().max_alpha
 
     def bounded(self) -> Self:
-        """As a vehicle applies it. Given any α, a server could lift one update out of a sum."""
+        """As a vehicle applies it that has only the server's word for its full steps."""
         return replace(self, max_alpha=min(self.max_alpha, MOST_MASKED_ALPHA))
 
     def weight(self, metrics: Mapping[str, Any], delta: NDArray[Any]) -> float:

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -15,12 +16,14 @@ from sojourn.flower_internals import unchecked_array
 
 Vector = NDArray[np.floating[Any]]
 
+RUNNING_MOMENTS = ("running_mean", "running_var")
+
 
 @dataclass(frozen=True)
 class Weights:
     parameters: Vector
-    # Counters and running moments. They are only ever averaged: amplified, or carried on by
-    # momentum, a variance could turn negative.
+    # Counters, running moments and other buffers. They are only ever averaged: amplified, or
+    # carried on by momentum, a variance could turn negative.
     statistics: Vector
 
 
@@ -33,23 +36,30 @@ class _Slot:
 
 
 class Layout:
-    """Where each of a model's arrays lies in its Weights."""
+    """Where each of a model's arrays lies in its Weights.
 
-    def __init__(self, record: ArrayRecord) -> None:
+    buffers: the names of statistics that neither their type nor their name gives away.
+    """
+
+    def __init__(self, record: ArrayRecord, buffers: Collection[str] = ()) -> None:
         self._slots: dict[str, _Slot] = {}
         ends = {False: 0, True: 0}
         for name, array in record.items():
             dtype = np.dtype(array.dtype)
-            is_statistic = dtype.kind != "f" or name.endswith(("running_mean", "running_var"))
+            is_statistic = dtype.kind != "f" or name.endswith(RUNNING_MOMENTS) or name in buffers
             span = slice(ends[is_statistic], ends[is_statistic] + math.prod(array.shape))
             ends[is_statistic] = span.stop
             self._slots[name] = _Slot(tuple(array.shape), dtype, is_statistic, span)
         self.parameter_count, self.statistic_count = ends[False], ends[True]
-        statistics = [slot for slot in self._slots.values() if slot.is_statistic]
+        self.statistic_names = [name for name, slot in self._slots.items() if slot.is_statistic]
+        statistics = [self._slots[name] for name in self.statistic_names]
         self.is_counter = np.repeat(
             np.array([slot.dtype.kind != "f" for slot in statistics], bool),
             [math.prod(slot.shape) for slot in statistics],
         )
+        self.variance_spans = [
+            slot.span for name, slot in self._slots.items() if name.endswith("running_var")
+        ]
         floats = {slot.dtype for slot in self._slots.values() if not slot.is_statistic}
         self._dtype = np.result_type(np.float32, *floats)
 

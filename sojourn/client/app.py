@@ -6,11 +6,13 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
+from sojourn import records
 from sojourn.client.dhm import dhm_mod
 from sojourn.client.masking import SecureAggregationMod
 from sojourn.client.multiplex import is_simulated, multiplex_mod
 from sojourn.client.node import UNMASKED_SETTING
 from sojourn.client.relay import relay_mod
+from sojourn.client.trained import is_training, metrics_of
 
 
 def protection_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -22,8 +24,21 @@ def protection_mod(message: Message, context: Context, call_next: ClientAppCalla
         call_next = partial(privacy_mod, call_next=call_next)
     must_mask = not (simulated or context.node_config.get(UNMASKED_SETTING))
     if must_mask or context.run_config["secure-aggregation.enabled"]:
+        call_next = partial(_full_steps_mod, call_next=call_next)
         call_next = partial(SecureAggregationMod(simulated=simulated), call_next=call_next)
     return call_next(message, context)
+
+
+def _full_steps_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """Tells the mask the vehicle's full steps, so that it need not take the server's word."""
+    from sojourn.client.loaded import workload_of
+
+    reply = call_next(message, context)
+    if is_training(message) and not reply.has_error():
+        node = int(context.node_config["partition-id"])
+        full_steps = workload_of(context.run_config).full_steps[node]
+        metrics_of(reply)[records.FULL_STEPS] = int(full_steps)
+    return reply
 
 
 app = ClientApp(mods=[relay_mod, multiplex_mod, protection_mod, dhm_mod])

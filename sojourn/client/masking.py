@@ -1,5 +1,8 @@
 """The node's side of secure aggregation: a vehicle masks its update, a helper opens batches."""
 
+import math
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +20,10 @@ from sojourn.masked_round import MaskedRound
 from sojourn.privacy import helper, keys, report
 from sojourn.privacy.encoding import Words
 from sojourn.privacy.vault import Vault
-from sojourn.weighting import wanted_steps
+from sojourn.weighting import LEAST_SCORE, wanted_steps
 
+# In a node's own configuration: it takes only `A_RUN_MAY_SET` from a run, so only those are sealed.
+OWN_SETTINGS = "has-own-settings"
 _LAST_REPORT = "last-report"
 
 
@@ -80,43 +85,75 @@ class SecureAggregationMod:
         if secret is None:
             raise RefusedError("the node has no vehicle's key")
         if last.startswith(binding):
-            end = len(binding) + 4 + report.Header.size(len(terms.roster.helpers))
+            end = len(last) - 4 * terms.encoding.slots
             head = last[len(binding) : end]
             return _reply(message, head, np.frombuffer(last, "<u4", offset=end))
 
-        received, assignment = Received.of(message), Assignment.of(message)
+        received, assignment = Received.of(message, terms.buffers), Assignment.of(message)
+        settings = masked_round.settings_digest(message, self._run_settings(context))
         reply = call_next(message, context)
         if reply.has_error():
             return reply
-        words, steps = _encode(terms, received, assignment, reply)
-        header = report.mask(words, binding, terms.roster, secret, certificate or keys.UNSIGNED)
+        words, steps, training = _encode(terms, received, assignment, message, reply)
+        training, certificate = training._replace(settings=settings), certificate or keys.UNSIGNED
+        header = report.mask(words, binding, terms.roster, secret, certificate, training)
         head = steps.to_bytes(4) + header.to_bytes()
         if not self.simulated:
             with vault.transaction() as entries:
                 entries[_LAST_REPORT] = binding + head + words.tobytes()
         return _reply(message, head, words)
 
+    def _run_settings(self, context: Context) -> Mapping[str, Any]:
+        """Those of the node's settings that the server can choose."""
+        if self.simulated or context.node_config.get(OWN_SETTINGS):
+            return {key: context.run_config.get(key) for key in masked_round.A_RUN_MAY_SET}
+        return context.run_config
+
 
 secure_aggregation_mod = SecureAggregationMod()
 
 
 def _encode(
-    terms: MaskedRound, received: Received, assignment: Assignment, reply: Message
-) -> tuple[Words, int]:
-    change, rule = received.change_in(reply), terms.weighting.bounded()
+    terms: MaskedRound, received: Received, assignment: Assignment, message: Message, reply: Message
+) -> tuple[Words, int, report.Training]:
+    change, rule = received.change_in(reply), terms.weighting
     said: Any = metrics_of(reply)
-    steps = said.get(records.STEPS, 0)
-    full_steps = wanted_steps(said.get(records.FULL_STEPS), assignment.full_steps)
+    steps, own_full_steps = said.get(records.STEPS, 0), wanted_steps(said.get(records.FULL_STEPS))
+    full_steps = wanted_steps(own_full_steps, assignment.full_steps, rule.full_steps)
     if not 0 <= steps < UNLIMITED_STEPS:
         raise RefusedError(f"its metric {records.STEPS!r} is no count")
     if not rule.takes_unfinished and 0 < steps < (full_steps or 0):
         raise RefusedError("it did not finish")
-    gain, work = rule.gain_and_work(steps, full_steps, assignment.alpha_cap)
+    weight = rule.weight(said, change.parameters)
+    if rule.by == "score" and not LEAST_SCORE <= weight <= 1:
+        raise RefusedError(f"its metric {records.DHM_SCORE!r} is out of range")
+
+    # Where the vehicle knows its own full steps, they bound steps·α.
+    effort = steps, full_steps, assignment.alpha_cap
+    applied = rule if own_full_steps else rule.bounded()
+    gain, work = applied.gain_and_work(*effort)
+    finished = steps >= own_full_steps if own_full_steps else _had_room(message, assignment, steps)
+    by_work = rule.momentum is not None
+    training = report.Training(
+        steps=(steps or 1) / work,
+        alpha=1.0 if by_work else gain,
+        finished=finished or not steps,
+        capped=applied.alpha(*effort) < rule.alpha(*effort),
+    )
+
     vector = masked_round.to_vector(received.layout, change, gain, work)
+    if terms.encoding.weight_limit < weight < math.inf:
+        return terms.encoding.overflow(), int(steps), training
+    detail = masked_round.detail(received.layout, vector, received.weights, by_work)
     # Rounding needs no secrecy. Seeded from the update, it leaves a simulation repeatable.
     random = np.random.default_rng(int(vector[:4096].view(np.uint32).sum()))
-    weight = rule.weight(said, change.parameters)
-    return terms.encoding.encode(vector, weight, random), int(steps)
+    return terms.encoding.encode(vector, weight, random, detail), int(steps), training
+
+
+def _had_room(message: Message, assignment: Assignment, steps: float) -> bool:
+    """Whether the assignment's steps and its time would both have allowed another step."""
+    elapsed_s = max(0.0, time.time() - message.metadata.created_at)
+    return steps < assignment.steps and 2 * elapsed_s < assignment.train_s
 
 
 def _reply(message: Message, head: bytes, words: Words) -> Message:

@@ -1,5 +1,6 @@
 """What a mod needs to know of a training turn."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
@@ -32,8 +33,8 @@ class Received:
     weights: Weights
 
     @classmethod
-    def of(cls, message: Message) -> Self:
-        layout = Layout(arrays_of(message))
+    def of(cls, message: Message, buffers: Collection[str] = ()) -> Self:
+        layout = Layout(arrays_of(message), buffers)
         return cls(layout, layout.flatten(arrays_of(message)))
 
     def change_in(self, reply: Message) -> Weights:

@@ -8,7 +8,7 @@ import numpy as np
 from sojourn.errors import RefusedError
 from sojourn.privacy.encoding import Decoded, Encoding, Words
 from sojourn.privacy.keys import Roster
-from sojourn.privacy.report import Header, digest
+from sojourn.privacy.report import Header, check_batch, digest
 
 
 @dataclass
@@ -39,6 +39,11 @@ class Batch:
         self.vehicles.add(header.vehicle)
         self.headers.append(header.to_bytes())
         self.total += vector
+
+    def check(self) -> None:
+        """Raises RefusedError where the helpers would, because a few reports stand out."""
+        headers = [Header.parse(raw, len(self.roster.helpers)) for raw in self.headers]
+        check_batch(headers, self.roster.min_cohort, simulated=True)
 
     def open(self, mask_sums: Iterable[Words]) -> Decoded:
         """Take out what has been added. Later reports make a batch of their own."""

@@ -14,6 +14,8 @@ from sojourn.client.supervised import Supervised
 from sojourn.client.workload import Workload
 from sojourn.config import Config
 from sojourn.errors import InputError
+from sojourn.masked_round import COUNTER_SCALE
+from sojourn.privacy.encoding import Width
 from sojourn.privacy.keys import Roster
 from sojourn.radio.cells import Cells, Floats
 from sojourn.radio.channel import Channel
@@ -25,6 +27,7 @@ from sojourn.strategies.adopted import Adopted
 from sojourn.strategies.averaging import Averaging
 from sojourn.strategies.event_strategy import EventStrategy
 from sojourn.strategies.scheduled import Scheduled
+from sojourn.weights import RUNNING_MOMENTS
 
 STRATEGIES: dict[str, type[Scheduled]] = {
     "avfl": strategies.AVFL,
@@ -92,15 +95,28 @@ def check(config: Config) -> None:
 def protect(
     strategy: Scheduled, workload: Workload, config: Config, roster: Roster | None, headroom: int
 ) -> EventStrategy:
+    model, budget = workload.model, workload.budget
+    saved = model.state_dict()
+    strategy.buffers += tuple(
+        name
+        for name, tensor in model.named_buffers(remove_duplicate=False)
+        if name in saved and tensor.is_floating_point() and not name.endswith(RUNNING_MOMENTS)
+    )
     if roster is None:
         return strategy
-    budget = workload.budget
     _check_cohort(config)
-    largest, rule = headroom * int(workload.examples.max()), strategy.weighting()
-    by_examples = rule is not None and rule.by == "examples"
-    deviation = workload.noise_deviation(budget, by_examples) if budget else 0.0
+    update_range, width = UPDATE_RANGE, Width()
+    if budget:  # asking for an update again would cost budget, so the range is worked out ahead
+        work = int(workload.full_steps.max()) / (1 - config.train.momentum)
+        rate = 1.0 if config.task.name == RADIO_TASK else config.train.learning_rate
+        reach = 2 * rate * work * config.privacy.clip  # a sampled batch may be twice its mean
+        fitted = min(max(UPDATE_RANGE, reach), 16 * reach)
+        update_range = max(fitted, work / COUNTER_SCALE)  # FedNova's work shares the range
+        width = Width(low_words=int(update_range > 16 * fitted))
+        update_range += 6 * workload.noise_deviation(budget, strategy.weighting().by == "examples")
+    largest = headroom * int(workload.examples.max())
     return strategies.SecureAggregation(
-        strategy, roster, max_weight=largest, update_range=UPDATE_RANGE + 6 * deviation
+        strategy, roster, max_weight=largest, update_range=update_range, width=width
     )
 
 

@@ -4,30 +4,26 @@ import contextlib
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, NoReturn
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.exception import AggregationError
 from flwr.serverapp.strategy import Strategy
 
-from sojourn import snapshot
+from sojourn import records, snapshot
 from sojourn.errors import BadReplyError, RunFailedError
 from sojourn.flower_internals import LocalGrid
+from sojourn.strategies import overrides
 from sojourn.strategies.dispatcher import Attempt
 from sojourn.strategies.event_strategy import Aggregate
 from sojourn.strategies.scheduled import Scheduled
+from sojourn.strategies.server_optimisers import stepping_only_weights
 from sojourn.weighting import Weighting
-
-_NEED_ONLY_THE_MEAN = (
-    flower.FedAvg,
-    flower.FedAvgM,
-    flower.FedProx,
-    flower.FedAdam,
-    flower.FedYogi,
-    flower.FedAdagrad,
-)
+from sojourn.weights import view
 
 
 class Adopted(Scheduled):
@@ -36,6 +32,7 @@ class Adopted(Scheduled):
     SAVED: ClassVar[tuple[str, ...]] = (*Scheduled.SAVED, "plain_attributes")
 
     keeps_partial_work = False
+    needs_only_the_mean = True  # the adapter itself; `check_maskable` also asks its strategy
 
     def __init__(self, strategy: Strategy, seed: int | None = None, **kwargs: Any) -> None:
         names = ("weighted_by_key", "arrayrecord_key", "configrecord_key", "min_available_nodes")
@@ -69,14 +66,16 @@ class Adopted(Scheduled):
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         if not (usable := [message for message, _ in self.screen(replies)]):
             return None, None
+        keep_frozen = partial(_keep_frozen, frozen=self._untouched(usable), replies=len(usable))
         try:
-            arrays, metrics = self.strategy.aggregate_train(server_round, usable)
+            with stepping_only_weights(self.strategy, self.layout.statistic_names, keep_frozen):
+                arrays, metrics = self.strategy.aggregate_train(server_round, usable)
         except AggregationError as error:
             raise RunFailedError(f"{self.name} cannot aggregate: {error}") from None
         if arrays is None:
             return None, metrics
         try:  # Flower's strategies widen integers and floats; the model keeps its own types
-            return self.layout.record(self.layout.flatten(arrays)), metrics
+            return keep_frozen(self.layout.record(self.layout.flatten(arrays))), metrics
         except BadReplyError as error:
             raise RunFailedError(f"{self.name} made an unusable model: {error}.") from None
 
@@ -96,13 +95,15 @@ class Adopted(Scheduled):
     def summary(self) -> None:
         self.strategy.summary()
 
-    def weighting(self) -> Weighting | None:
-        stock = next(
-            kind for kind in type(self.strategy).__mro__ if kind.__module__.startswith("flwr.")
-        )
-        return (
-            Weighting(examples_key=self.weighted_by_key) if stock in _NEED_ONLY_THE_MEAN else None
-        )
+    def weighting(self) -> Weighting:
+        return self.strategy.weighting() if isinstance(self.strategy, Scheduled) else Weighting()
+
+    def takes_unfinished(self) -> bool:
+        return not isinstance(self.strategy, Scheduled) or self.strategy.takes_unfinished()
+
+    def check_maskable(self) -> None:
+        super().check_maskable()
+        overrides.check_maskable(self.strategy)
 
     @property
     def plain_attributes(self) -> dict[str, Any]:
@@ -123,6 +124,16 @@ class Adopted(Scheduled):
     def sampler(self) -> flower.FedAvg:
         return self.strategy if isinstance(self.strategy, flower.FedAvg) else self
 
+    def _untouched(self, replies: list[Message]) -> dict[str, Array]:
+        """The model's float arrays that every reply has sent back as they were."""
+        models = [m for r in replies for m in records.of_kind(r.content, ArrayRecord).values()]
+        return {
+            name: array
+            for name, array in self.round.arrays.items()
+            if np.dtype(array.dtype).kind == "f"
+            and all(np.array_equal(view(model[name]), view(array)) for model in models)
+        }
+
     def _wait_for_cohort(self) -> list[Attempt]:
         fleet, give_up_s = self.dispatcher.fleet, self.round.start_s + self.window_s
         while True:
@@ -135,6 +146,20 @@ class Adopted(Scheduled):
             if len(planned) >= self.least_cohort or hopeless:
                 return planned
             fleet.wait_until(give_up_s)
+
+
+def _keep_frozen(arrays: ArrayRecord, frozen: dict[str, Array], replies: int) -> ArrayRecord:
+    """Flower sums in the model's own precision, so its mean of equal arrays is slightly off.
+
+    Only that much is undone. What a rule does to such an array on purpose stays.
+    """
+    kept = dict(arrays.items())
+    for name, array in frozen.items():
+        limits = np.finfo(array.dtype)
+        rtol, atol = replies * float(limits.eps), replies * float(limits.smallest_subnormal)
+        if np.allclose(view(kept[name]), view(array), rtol, atol):
+            kept[name] = array
+    return ArrayRecord(kept)
 
 
 def _least(strategy: Strategy, argument: str) -> int:

@@ -22,6 +22,8 @@ class AVFL(Averaging):
     max_alpha: the ceiling of α.
     """
 
+    needs_only_the_mean = True
+
     def __init__(
         self,
         *args: Any,
@@ -37,11 +39,7 @@ class AVFL(Averaging):
         self.amplification, self.max_alpha = amplification, max_alpha
 
     def weighting(self) -> Weighting:
-        return Weighting(
-            examples_key=self.weighted_by_key,
-            amplification=self.amplification,
-            max_alpha=self.max_alpha,
-        )
+        return Weighting(amplification=self.amplification, max_alpha=self.max_alpha)
 
     def change(self, updates: Iterator[Update]) -> Vector:
         total, rule = WeightedSum(self.layout.parameter_count), self.weighting()

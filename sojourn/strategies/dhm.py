@@ -21,6 +21,8 @@ class DHM(Averaging):
     norm_scale, reference: see `HeterogeneityMeasure`.
     """
 
+    needs_only_the_mean = True
+
     def __init__(
         self,
         *args: Any,

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -110,6 +110,17 @@ class Dispatcher:
             attempt.message_id = message_id
             self.flying[message_id] = self._by_message[message_id] = attempt
 
+    def send_again(self, messages: dict[Attempt, Message]) -> None:
+        """Ask for held updates once more. Each stays one attempt, with one outcome."""
+        self.held = [attempt for attempt in self.held if attempt not in messages]
+        for attempt in messages:
+            self.outcomes[Outcome.DELIVERED] -= 1
+            record = self.records[attempt.vehicle]
+            self.records[attempt.vehicle] = record._replace(deliveries=record.deliveries - 1)
+            attempt.outcome = attempt.message_id = attempt.end_s = None
+            self._by_node[attempt.vehicle] = attempt
+        self.send(messages.values())
+
     def gather(
         self,
         wanted: int,
@@ -169,9 +180,11 @@ class Dispatcher:
     def stand_in(self, message_id: str, attempt: Attempt) -> None:
         self._by_message[message_id] = attempt
 
-    def recall(self) -> None:
-        """Close the barrier on everyone who is still at work."""
-        attempts, self.flying, self._arrived = self.unsettled, {}, []
+    def recall(self, among: Collection[Attempt] | None = None) -> None:
+        """Close the barrier on those of these who are still at work, or else on everyone."""
+        attempts = [attempt for attempt in self.unsettled if among is None or attempt in among]
+        self.flying = {i: attempt for i, attempt in self.flying.items() if attempt not in attempts}
+        self._arrived = [attempt for attempt in self._arrived if attempt not in attempts]
         self.fleet.recall([str(attempt.message_id) for attempt in attempts])
         for attempt in attempts:
             self._finish(attempt, Outcome.DEADLINE)

@@ -12,6 +12,7 @@ from sojourn.weights import Vector
 
 
 class FADAS(Asynchronous):
+    needs_only_the_mean = True
     default_buffer_size = 5
 
     def __init__(
@@ -30,7 +31,7 @@ class FADAS(Asynchronous):
         self.memory = {name: np.zeros(1) for name in ("mean", "square", "largest_square")}
 
     def weighting(self) -> Weighting:
-        return Weighting(by="reports", takes_unfinished=False)
+        return Weighting(by="reports")
 
     def change(self, updates: Iterator[Update]) -> Vector:
         total, delay = WeightedSum(self.layout.parameter_count), 0

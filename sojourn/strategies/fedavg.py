@@ -4,15 +4,12 @@ from collections.abc import Iterator
 
 from sojourn.strategies.averaging import Averaging
 from sojourn.strategies.updates import Update, WeightedSum
-from sojourn.weighting import Weighting
 from sojourn.weights import Vector
 
 
 class FedAvg(Averaging):
     keeps_partial_work = False
-
-    def weighting(self) -> Weighting:
-        return Weighting(examples_key=self.weighted_by_key, takes_unfinished=False)
+    needs_only_the_mean = True
 
     def change(self, updates: Iterator[Update]) -> Vector:
         total = WeightedSum(self.layout.parameter_count)

@@ -10,6 +10,7 @@ from sojourn.weights import Vector
 
 
 class FedBuff(Asynchronous):
+    needs_only_the_mean = True
     default_buffer_size = 10
 
     def __init__(self, *args: Any, server_learning_rate: float = 1.0, **kwargs: Any) -> None:
@@ -17,7 +18,7 @@ class FedBuff(Asynchronous):
         self.server_learning_rate = server_learning_rate
 
     def weighting(self) -> Weighting:
-        return Weighting(by="reports", takes_unfinished=False)
+        return Weighting(by="reports")
 
     def change(self, updates: Iterator[Update]) -> Vector:
         total = WeightedSum(self.layout.parameter_count)

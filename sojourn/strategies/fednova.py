@@ -15,12 +15,14 @@ class FedNova(Averaging):
     local_momentum: that of the nodes' SGD.
     """
 
+    needs_only_the_mean = True
+
     def __init__(self, *args: Any, local_momentum: float = 0.0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.local_momentum = local_momentum
 
     def weighting(self) -> Weighting:
-        return Weighting(examples_key=self.weighted_by_key, momentum=self.local_momentum)
+        return Weighting(momentum=self.local_momentum)
 
     def change(self, updates: Iterator[Update]) -> Vector:
         total, weighted_work = WeightedSum(self.layout.parameter_count), 0.0

@@ -13,8 +13,10 @@ from sojourn.weights import Vector
 
 
 class Ruan(Averaging):
+    needs_only_the_mean = True
+
     def weighting(self) -> Weighting:
-        return Weighting(examples_key=self.weighted_by_key, amplification="full")
+        return Weighting(amplification="full")
 
     def change(self, updates: Iterator[Update]) -> Vector:
         total, arrived, reports = WeightedSum(self.layout.parameter_count), set(), 0

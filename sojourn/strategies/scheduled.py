@@ -13,9 +13,10 @@ from sojourn import records
 from sojourn.errors import BadReplyError, InputError
 from sojourn.scheduler import Random, Scheduler
 from sojourn.scheduler.prediction import Kinematic, Predictor
+from sojourn.strategies import overrides
 from sojourn.strategies.dispatcher import Attempt, log
 from sojourn.strategies.early_stopping import EarlyStopping
-from sojourn.strategies.event_strategy import EventStrategy
+from sojourn.strategies.event_strategy import Aggregate, EventStrategy
 from sojourn.strategies.recruiter import Call, Recruiter
 from sojourn.strategies.updates import Reply, read_metrics, read_reply, shared_metrics
 from sojourn.weighting import Weighting
@@ -33,6 +34,7 @@ class Round:
     cohort: int
     weights: Weights
     version: int
+    buffers: tuple[str, ...] = ()
 
     @property
     def model_bits(self) -> int:
@@ -50,12 +52,15 @@ class Scheduled(EventStrategy, FedAvg):
     predictor: of how long a vehicle stays. By default, `Kinematic`.
     full_steps: the local steps of a node that has time for all, where nodes do not say.
     margin, least_steps: see `Offer`.
+    buffers: the names of float arrays that are statistics and not trained weights. Those that
+        end in `running_mean` or `running_var` need not be listed.
     """
 
     SAVED: ClassVar[tuple[str, ...]] = ("dispatcher", "recruiter", "rounds", "memory", "version")
 
     keeps_partial_work: ClassVar[bool] = True
     least_cohort = 1
+    upload_factor = 1  # how many times the model's size an upload is
     once_a_round = False  # binds asynchronous strategies; the others never ask twice
 
     def __init__(
@@ -70,6 +75,7 @@ class Scheduled(EventStrategy, FedAvg):
         margin: float = 0.1,
         least_steps: int = 1,
         early_stopping: EarlyStopping | None = None,
+        buffers: Collection[str] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -79,6 +85,7 @@ class Scheduled(EventStrategy, FedAvg):
                 raise ValueError(f"{name} must be positive, but is {value}")
         self.deadline_s, self.close_at, self.cohort = deadline_s, close_at, cohort
         self.full_steps, self.early_stopping = full_steps, early_stopping
+        self.buffers = tuple(buffers)
         self.recruiter = Recruiter(
             scheduler or Random(), predictor or Kinematic(), margin, least_steps
         )
@@ -90,9 +97,21 @@ class Scheduled(EventStrategy, FedAvg):
     def name(self) -> str:
         return type(self).__name__
 
-    def weighting(self) -> Weighting | None:
-        """How a vehicle weighs its update inside a mask; None if single updates are needed."""
-        return None
+    @property
+    def buffers_in_use(self) -> tuple[str, ...]:
+        """A run keeps those that it began with, since its stored vectors are laid out by them."""
+        return next((past.buffers for past in self.rounds.values()), self.buffers)
+
+    def weighting(self) -> Weighting:
+        """How a vehicle weighs its update inside a mask."""
+        return Weighting()
+
+    def takes_unfinished(self) -> bool:
+        return self.keeps_partial_work
+
+    def check_maskable(self) -> None:
+        """Raises InputError if masks could change what this strategy computes."""
+        overrides.check_maskable(self)
 
     def check(self, reply: Reply) -> None:
         """Raise BadReplyError for a reply that this strategy in particular cannot use."""
@@ -111,13 +130,24 @@ class Scheduled(EventStrategy, FedAvg):
         log.info("\t├──> Deadline: %s s | closes at: %s", self.deadline_s, self.close_at or "all")
         super().summary()
 
+    def train_round(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Aggregate:
+        replies: Iterable[Message] = self.gather(
+            self.configure_train(server_round, arrays, config, grid)
+        )
+        if overrides.is_users_own(self, "aggregate_train"):
+            replies = list(replies)  # as Flower hands them over, to be read more than once
+        return self.aggregate_train(server_round, replies)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self.bind(grid)
         self.dispatcher.begin_round(server_round)
         cohort = self.cohort_of(server_round)
-        self.layout = Layout(arrays)
+        buffers = self.buffers_in_use
+        self.layout = Layout(arrays, buffers)
         self.round = Round(
             number=server_round,
             arrays=arrays,
@@ -128,6 +158,7 @@ class Scheduled(EventStrategy, FedAvg):
             cohort=cohort,
             weights=self.layout.flatten(arrays),
             version=self.version,
+            buffers=buffers,
         )
         answered = {
             attempt.round for attempt in (*self.dispatcher.unsettled, *self.dispatcher.held)
@@ -191,7 +222,7 @@ class Scheduled(EventStrategy, FedAvg):
             current.number,
             current.start_s,
             deadline_s,
-            current.model_bits,
+            current.model_bits * (1 + self.upload_factor) / 2,  # the mean of down and up
             self.keeps_partial_work,
             self.full_steps,
         )

@@ -4,8 +4,8 @@ import itertools
 import math
 import os
 import secrets
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -14,12 +14,13 @@ from flwr.serverapp.strategy import Strategy
 
 from sojourn import masked_round, records
 from sojourn.errors import BadReplyError, InputError, RefusedError
-from sojourn.fleet import Outcome
+from sojourn.fleet import Outcome, amend
 from sojourn.flower_internals import set_message_id
 from sojourn.masked_round import MaskedRound
 from sojourn.privacy.batch import Batch
-from sojourn.privacy.encoding import Decoded, Encoding
+from sojourn.privacy.encoding import Decoded, Encoding, Width, Words
 from sojourn.privacy.keys import DEFAULT_COHORT, LEAST_COHORT, LEAST_HELPERS, Roster
+from sojourn.privacy.report import Header
 from sojourn.strategies.adopted import Adopted
 from sojourn.strategies.asynchronous import Asynchronous
 from sojourn.strategies.committee import Committee
@@ -27,11 +28,10 @@ from sojourn.strategies.dispatcher import Attempt, log
 from sojourn.strategies.event_strategy import Aggregate, EventStrategy
 from sojourn.strategies.scheduled import Scheduled
 from sojourn.strategies.updates import positive
-from sojourn.weighting import MOST_MASKED_ALPHA, wanted_steps
+from sojourn.weighting import MOST_MASKED_ALPHA, Weighting
 from sojourn.weights import Layout, Weights
 
 CONNECTING_S = 10.0  # to wait longer for nodes, set the strategy's min_available_nodes
-COARSEST = 1e-2  # rounding step of an opened mean
 WAVE_SPARES = 1.4  # an asynchronous wave is this many minimum cohorts, so that it can lose some
 
 
@@ -43,6 +43,25 @@ class _Wave:
     start_s: float
     give_up_s: float = math.inf  # on stragglers, once the batch is large enough without them
     members: list[Attempt] = field(default_factory=list)
+    request: Message | None = None  # what they were sent, if the round began by sending any
+    settings: bytes = b""  # the digest that most reports have, and so the batch
+    odd: dict[bytes, tuple[Batch, list[Attempt]]] = field(default_factory=dict)  # by other digests
+
+    def add(self, attempt: Attempt, header: Header, vector: Words) -> None:
+        """Reports are summed by their settings, so that one odd vehicle cannot sink the others."""
+        settings, batch = header.training.settings, self.batch
+        if not (self.members and self.settings) or settings == self.settings:
+            batch.add(header.to_bytes(), vector)
+            self.members.append(attempt)
+            self.settings = settings
+            return
+        empty = Batch(batch.context, batch.encoding, batch.roster, vehicles=batch.vehicles)
+        other, members = self.odd.get(settings, (empty, []))
+        other.add(header.to_bytes(), vector)
+        self.odd[settings] = other, [*members, attempt]
+        if len(members) >= len(self.members):
+            self.odd[self.settings] = batch, self.members
+            self.settings, (self.batch, self.members) = settings, self.odd.pop(settings)
 
 
 class SecureAggregation(EventStrategy):
@@ -52,12 +71,17 @@ class SecureAggregation(EventStrategy):
     relayed_keys: with no authority, appoint `helpers` nodes and relay their keys. This protects
         only against a server that is merely curious, and the nodes must opt in as well.
     min_cohort: for relayed keys; a signed roster has its own.
-    max_weight: the largest `num-examples`. Precision is best when it is not far too large.
-    update_range: how far a weight may move in a turn, noise included and α aside.
+    max_weight: the largest `num-examples` to expect.
+    update_range: how far to expect a weight to move in a turn, noise included and α aside.
+    width: the encoding to begin with, where one word a value is known to be too little.
     patience_s: how long to keep asking a helper that is down.
+    buffers: as for our strategies, where the wrapped one is Flower's.
+
+    If updates turn out far larger or smaller than expected, their vehicles are asked for them
+    again in an encoding that holds them, which then stays.
     """
 
-    SAVED = ("strategy", "roster", "_run", "_waves", "_committee")
+    SAVED = ("strategy", "roster", "_run", "_waves", "_committee", "_width")
 
     def __init__(
         self,
@@ -69,14 +93,13 @@ class SecureAggregation(EventStrategy):
         min_cohort: int = DEFAULT_COHORT,
         max_weight: float = 10_000,
         update_range: float = 8.0,
+        width: Width | None = None,
         patience_s: float = 600.0,
+        buffers: Collection[str] = (),
     ) -> None:
         self.strategy = strategy if isinstance(strategy, Scheduled) else Adopted(strategy)
-        if (weighting := self.strategy.weighting()) is None:
-            raise InputError(
-                f"{self.strategy.name} needs single updates, which masks hide. "
-                "Choose another strategy, or set secure-aggregation.enabled=false."
-            )
+        self.strategy.check_maskable()
+        self.strategy.buffers += tuple(buffers)
         if (roster is None) != relayed_keys:
             raise InputError("SecureAggregation needs either a roster, or relayed_keys=True.")
         if helpers < LEAST_HELPERS or min_cohort < LEAST_COHORT:
@@ -85,8 +108,8 @@ class SecureAggregation(EventStrategy):
             roster = Roster.from_json(Path(roster).read_text(encoding="utf-8"))
         self._signed, self._helpers, self._patience_s = roster, helpers, patience_s
         self.min_cohort = roster.min_cohort if roster else min_cohort
-        self._weighting, self._update_range = weighting.bounded(), update_range
-        self._max_weight = max_weight if weighting.by == "examples" else 1.0
+        self._max_weight, self._update_range = max_weight, update_range
+        self._width = width or Width()
         self._run = secrets.token_hex(16)
         self._committee: Committee | None = None
         self._waves: dict[int, _Wave] = {}
@@ -99,7 +122,6 @@ class SecureAggregation(EventStrategy):
 
     def summary(self) -> None:
         log.info("\t├──> Masked, in batches of at least %d", self.min_cohort)
-        log.info("\t├──> α is at most %g inside a mask", MOST_MASKED_ALPHA)
         self.strategy.summary()
 
     def bind(self, grid: Grid, timeout_s: float | None = None) -> None:
@@ -129,20 +151,33 @@ class SecureAggregation(EventStrategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        strategy = self.strategy
+        strategy.check_maskable()  # a method may have been set on it since
         self.bind(grid)
-        self.strategy.least_cohort = max(self.strategy.least_cohort, self.min_cohort)
+        strategy.least_cohort = max(strategy.least_cohort, self.min_cohort)
+        rule, buffers = self._weighting(), strategy.buffers_in_use
         encoding = Encoding(
             size=masked_round.vector_size(Layout(arrays)),
-            largest_batch=4 * self.strategy.cohort_of(server_round),
-            value_range=self._update_range * self._weighting.planned_gain,
-            max_weight=self._max_weight,
+            largest_batch=4 * strategy.cohort_of(server_round),
+            value_range=self._update_range * rule.planned_gain,
+            max_weight=self._max_weight if rule.by == "examples" else 1.0,
+            width=self._width,
         )
-        terms = MaskedRound(self._run, server_round, self.roster, encoding, self._weighting)
-        self._waves[server_round] = _Wave(
+        strategy.upload_factor = self._width.words
+        terms = MaskedRound(self._run, server_round, self.roster, encoding, rule, buffers)
+        wave = self._waves[server_round] = _Wave(
             Batch(terms.context(arrays), encoding, self.roster), self.dispatcher.fleet.now()
         )
         config = ConfigRecord({**config, **terms.to_config()})
-        return self.strategy.configure_train(server_round, arrays, config, grid)
+        messages = list(strategy.configure_train(server_round, arrays, config, grid))
+        if len({masked_round.settings_digest(message, {}) for message in messages}) > 1:
+            raise InputError(
+                f"{strategy.name}.configure_train gives nodes different settings, which could "
+                "single one out of a masked sum. Give all the same, or set "
+                "secure-aggregation.enabled=false."
+            )
+        wave.request = _copy(messages[0], 0) if messages else None
+        return messages
 
     def gather(self, messages: Iterable[Message]) -> Iterator[Message]:
         if not isinstance(strategy := self.strategy, Asynchronous):
@@ -158,11 +193,7 @@ class SecureAggregation(EventStrategy):
             yield reply
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        for reply in replies:
-            try:
-                self._add(reply)
-            except (RefusedError, BadReplyError) as error:
-                self.dispatcher.reject(reply, str(error))
+        self._add_all(replies)
         means = [mean for number in list(self._waves) if (mean := self._settle(number))]
         return self.strategy.aggregate_train(server_round, means)
 
@@ -170,7 +201,7 @@ class SecureAggregation(EventStrategy):
         self.strategy.finish()
         self._run = secrets.token_hex(16)  # helpers would take another start for a replay
         for number in list(self._waves):
-            self.dispatcher.release(self._waves.pop(number).members, Outcome.BELOW_COHORT)
+            self._close(number)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -182,6 +213,22 @@ class SecureAggregation(EventStrategy):
     ) -> MetricRecord | None:
         return self.strategy.aggregate_evaluate(server_round, replies)
 
+    def _weighting(self) -> Weighting:
+        strategy = self.strategy
+        return replace(
+            strategy.weighting(),
+            examples_key=strategy.weighted_by_key,
+            takes_unfinished=strategy.takes_unfinished(),
+            full_steps=strategy.full_steps,
+        )
+
+    def _add_all(self, replies: Iterable[Message]) -> None:
+        for reply in replies:
+            try:
+                self._add(reply)
+            except (RefusedError, BadReplyError) as error:
+                self.dispatcher.reject(reply, str(error))
+
     def _add(self, reply: Message) -> None:
         if reply.has_error():
             raise RefusedError(reply.error.reason)
@@ -190,17 +237,20 @@ class SecureAggregation(EventStrategy):
             raise RefusedError("nobody asked for it")
         metrics = records.of_kind(reply.content, MetricRecord).get(records.METRICS, MetricRecord())
         steps = positive(metrics, records.STEPS, 1)
-        wave = self._waves[attempt.round]
-        wave.batch.add(masked_round.fields_of(reply).get("header"), masked_round.words_of(reply))
-        wave.members.append(attempt)
+        wave, vector = self._waves[attempt.round], masked_round.words_of(reply)
+        header = Header.parse(masked_round.fields_of(reply).get("header"), len(self.roster.helpers))
+        wave.add(attempt, header, vector)
         self.dispatcher.hold(attempt)
         if len(wave.members) == self.min_cohort:  # stragglers get as long again
             wave.give_up_s = 2 * self.dispatcher.fleet.now() - wave.start_s
-        # The vehicle has applied α itself. For the record, it is worked out again here.
-        assigned = attempt.assignment
-        full_steps = wanted_steps(assigned.full_steps)
-        attempt.steps = int(steps or attempt.steps)
-        attempt.alpha = self._weighting.alpha(steps, full_steps, assigned.alpha_cap)
+        attempt.steps, attempt.alpha = int(steps or attempt.steps), header.training.alpha
+        if header.training.capped and self.strategy.weighting().max_alpha > MOST_MASKED_ALPHA:
+            raise InputError(
+                f"{self.strategy.name} asks node {attempt.vehicle} for an α above "
+                f"{MOST_MASKED_ALPHA:g}, which a node applies inside a mask only if its replies "
+                f"have the metric {records.FULL_STEPS!r}. Report that, as LocalSteps does, or "
+                "leave out SecureAggregation."
+            )
 
     def _awaited(self, number: int) -> int:
         return sum(attempt.round == number for attempt in self.dispatcher.unsettled)
@@ -212,7 +262,7 @@ class SecureAggregation(EventStrategy):
     def _is_ripe(self, number: int) -> bool:
         wave, fleet = self._waves[number], self.dispatcher.fleet
         waits = self._is_stranded(number) and fleet.now() < wave.give_up_s and not fleet.ended
-        return len(wave.members) >= self.min_cohort and not waits
+        return len(wave.members) >= self.min_cohort and not waits and not _objection(wave.batch)
 
     def _may_move_on(self) -> bool:
         full_wave = len(self.dispatcher.enlisted) >= math.ceil(WAVE_SPARES * self.min_cohort)
@@ -220,31 +270,79 @@ class SecureAggregation(EventStrategy):
 
     def _settle(self, number: int) -> Message | None:
         wave, mean = self._waves[number], None
-        if self._is_ripe(number) and self._committee:
+        while mean is None and self._is_ripe(number) and self._committee:
             members, wave.members, wave.give_up_s = wave.members, [], math.inf
+            self._leave_out_odd(wave)
             try:
-                sums = self._committee.mask_sums(self.roster, wave.batch)
-                mean = self._as_reply(number, wave.batch.open(sums), len(members))
-                self.dispatcher.release(members, Outcome.DELIVERED)
+                opened = wave.batch.open(self._committee.mask_sums(self.roster, wave.batch))
+                width = wave.batch.encoding.width.after(opened)
             except RefusedError as error:
                 log.warning("A batch of round %d stays closed: %s", number, error)
                 self.dispatcher.release(members, Outcome.FAILED, str(error))
-                del self._waves[number]
-        if number in self._waves and not self._awaited(number):
-            self.dispatcher.release(self._waves.pop(number).members, Outcome.BELOW_COHORT)
+                self._close(number)
+                return None
+            if width:
+                self._width = self._width.covering(width)
+                self._repeat(number, members, replace(wave.batch.encoding, width=self._width))
+            else:
+                mean = self._as_reply(number, opened, len(members))
+                self.dispatcher.release(members, Outcome.DELIVERED)
+        if not self._awaited(number):
+            self._close(number)
         return mean
 
+    def _close(self, number: int) -> None:
+        wave, reason = self._waves.pop(number), ""
+        if len(wave.members) >= self.min_cohort and (reason := _objection(wave.batch)):
+            log.warning("A batch of round %d stays closed: %s", number, reason)
+        self.dispatcher.release(wave.members, Outcome.BELOW_COHORT, reason)
+        self._leave_out_odd(wave)
+
+    def _leave_out_odd(self, wave: _Wave) -> None:
+        odd, wave.odd = [attempt for _, members in wave.odd.values() for attempt in members], {}
+        reason = "it trained under other settings than the rest of its batch"
+        for attempt in odd:
+            log.warning("Left out the reply of node %d: %s", attempt.vehicle, reason)
+        self.dispatcher.release(odd, Outcome.FAILED, reason)
+
+    def _repeat(self, number: int, members: list[Attempt], encoding: Encoding) -> None:
+        """Ask a batch's vehicles for the same updates again, in an encoding that holds them."""
+        log.warning(
+            "The updates of round %d are too large or too small for their masks, so they are asked "
+            "for again. From now on a masked value takes %d bytes.",
+            *(number, 4 * encoding.width.words),
+        )
+        strategy, dispatcher, fleet = self.strategy, self.dispatcher, self.dispatcher.fleet
+        wave, past = self._waves[number], strategy.rounds[number]
+        terms = replace(MaskedRound.from_config(past.config), encoding=encoding)
+        wave.batch = Batch(terms.context(past.arrays), encoding, self.roster)
+        # Stragglers of an asynchronous wave would answer in the old encoding.
+        dispatcher.recall([attempt for attempt in dispatcher.unsettled if attempt.round == number])
+
+        free = {*fleet.statuses().node_id.tolist()} - {a.vehicle for a in dispatcher.unsettled}
+        asked = [attempt for attempt in members if attempt.vehicle in free]
+        if len(asked) < self.min_cohort:
+            asked = []
+        lost = [attempt for attempt in members if attempt not in asked]
+        dispatcher.release(lost, Outcome.BELOW_COHORT, "it could not be asked again")
+        usual = {strategy.arrayrecord_key: past.arrays, strategy.configrecord_key: past.config}
+        request = wave.request or Message(RecordDict(usual), 0, MessageType.TRAIN)  # type: ignore[arg-type]
+        messages = {attempt: _copy(request, attempt.vehicle) for attempt in asked}
+        for attempt, message in messages.items():
+            changes = {**terms.to_config(), **attempt.assignment.to_config()}
+            amend(message, changes | {records.REPEATED: True})
+        dispatcher.send_again(messages)
+
+        def all_ended() -> bool:
+            return not any(attempt in messages for attempt in dispatcher.flying.values())
+
+        wanted, closes_s = len(dispatcher.unsettled), fleet.now() + strategy.window_s
+        self._add_all(dispatcher.gather(wanted, closes_s, None, strategy.pull_batch, all_ended))
+        dispatcher.recall(asked)
+
     def _as_reply(self, number: int, opened: Decoded, reports: int) -> Message:
-        if opened.clipped:
-            log.warning("%d values were clipped in a mask. Raise update_range.", opened.clipped)
         strategy = self.strategy
-        base, by_work = strategy.rounds[number].weights, self._weighting.momentum is not None
-        # FedNova multiplies the whole update by one slot, whose rounding must not show.
-        if opened.resolution > (abs(opened.mean[-1]) / 100 if by_work else COARSEST):
-            raise InputError(
-                f"max_weight={self._max_weight:g} is far above these nodes' weights of about "
-                f"{opened.weight / reports:g}, and rounding would drown their updates. Lower it."
-            )
+        base, by_work = strategy.rounds[number].weights, strategy.weighting().momentum is not None
         change = masked_round.from_vector(strategy.layout, opened.mean, by_work)
         mean = Weights(base.parameters + change.parameters, base.statistics + change.statistics)
         metrics = MetricRecord({strategy.weighted_by_key: opened.weight})
@@ -253,3 +351,20 @@ class SecureAggregation(EventStrategy):
         set_message_id(request, f"batch of round {number}")
         self.dispatcher.stand_in(request.metadata.message_id, Attempt(number, -1, reports=reports))
         return Message(RecordDict(content), reply_to=request)  # type: ignore[arg-type]
+
+
+def _objection(batch: Batch) -> str:
+    """Why helpers would not open this batch, if they would not."""
+    try:
+        batch.check()
+    except RefusedError as error:
+        return str(error)
+    return ""
+
+
+def _copy(message: Message, node: int) -> Message:
+    """The same message to this node, with configs of its own."""
+    content = RecordDict(dict(message.content.items()))
+    for name, config in records.of_kind(content, ConfigRecord).items():
+        content[name] = config.copy()
+    return Message(content, node, message.metadata.message_type)

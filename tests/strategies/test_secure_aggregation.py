@@ -226,7 +226,7 @@ def test_certified_nodes_train_while_a_helper_is_down_for_a_time(certified):
 
 def test_asked_again_a_vehicle_sends_the_same_bytes_and_refuses_relayed_keys(certified):
     roster, configs = certified
-    app = with_mods(adds(), secure_aggregation_mod)
+    app = with_mods(adds(1.0, 100), secure_aggregation_mod)
     grid = Nodes(*[app] * 5, configs=configs)
     weight(SecureAggregation(AVFL(fraction_evaluate=0), roster), grid)
     message, reply = next(
@@ -243,8 +243,9 @@ def test_asked_again_a_vehicle_sends_the_same_bytes_and_refuses_relayed_keys(cer
 
 
 def test_a_vehicle_bounds_alpha_whatever_the_server_asks():
-    strategy = masked(AVFL(full_steps=400, amplification="full", fraction_evaluate=0))
-    strategy._weighting = replace(strategy._weighting, max_alpha=1e3)
+    strategy = masked(AVFL(full_steps=400, amplification="full", max_alpha=8, fraction_evaluate=0))
+    greedy = replace(strategy._weighting(), max_alpha=1e3)
+    strategy._weighting = lambda: greedy
     assert weight(strategy, relaying(*[adds(1.0, 900, num_steps=1)] * 3)) == pytest.approx(
         8, abs=1e-3
     )
@@ -264,10 +265,9 @@ def test_one_slow_node_does_not_hold_up_an_asynchronous_wave():
     assert weight(strategy, nodes, 2) == pytest.approx(2, abs=1e-4)
 
 
-def test_weights_far_below_max_weight_stop_the_run():
+def test_weights_far_below_max_weight_are_not_drowned():
     strategy = SecureAggregation(FedNova(), relayed_keys=True, min_cohort=3)
-    with pytest.raises(InputError, match="max_weight"):
-        weight(strategy, relaying(*[adds(num_steps=2)] * 3))
+    assert weight(strategy, relaying(*[adds(num_steps=2)] * 3)) == pytest.approx(1, rel=1e-3)
 
 
 def test_a_strategy_can_be_started_twice_and_helpers_count_as_available(certified):
