@@ -11,7 +11,7 @@ from sojourn.errors import RefusedError
 from sojourn.privacy import keys
 from sojourn.privacy.encoding import Words
 from sojourn.privacy.keys import KEY_BYTES, Roster
-from sojourn.privacy.report import SUITE, Header, add_mask, digest, seal_info
+from sojourn.privacy.report import SUITE, Header, add_mask, check_batch, digest, seal_info
 from sojourn.privacy.vault import Vault
 
 MOST_SLOTS = 2**30
@@ -36,6 +36,7 @@ def open_batch(
         header.check(context, roster)
     seeds = [_unseal(key, roster.helpers.index(public), header, roster) for header in headers]
 
+    check_batch(headers, roster.min_cohort, simulated=not vault.durable)
     _record(vault, context, headers)
     total = np.zeros(slots, np.uint32)
     for seed in seeds:
