@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationError
 
+from sojourn import masked_round
 from sojourn.beacons import Role, Wire
 from sojourn.errors import InputError
 from sojourn.files import write_atomically
@@ -22,11 +23,7 @@ INVITATION, REQUEST, TRAINER, STATUS = (
     "trainer.toml",
     "status.json",
 )
-# All else, the task's code above all, is the box's own.
-A_RUN_MAY_SET = (
-    *("train.learning-rate", "train.momentum", "train.logit-adjustment", "privacy.clip"),
-    *("privacy.enabled", "privacy.epsilon", "privacy.delta", "secure-aggregation.enabled"),
-)
+A_RUN_MAY_SET = masked_round.A_RUN_MAY_SET  # all else, the task's code above all, is the box's own
 
 
 def check_task(name: str) -> None:

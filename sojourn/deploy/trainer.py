@@ -19,7 +19,7 @@ from flwr.app import Context, Message, RecordDict
 from sojourn import beacons, masked_round, records, settings
 from sojourn.client import relay
 from sojourn.client.app import app
-from sojourn.client.masking import secure_aggregation_mod
+from sojourn.client.masking import OWN_SETTINGS, secure_aggregation_mod
 from sojourn.client.node import UNMASKED_SETTING, VAULT_SETTING
 from sojourn.deploy.documents import ROSTER, TRAINER, TrainerSettings
 from sojourn.deploy.positions import locator
@@ -110,6 +110,7 @@ class Trainer:
         node_config: dict[str, Any] = {
             VAULT_SETTING: str(self._vault.path),
             "partition-id": self._own.share,
+            OWN_SETTINGS: True,
         }
         context = Context(0, 0, node_config, RecordDict(), {})
         if self._vehicle is None or masked_round.fields_of(message):

@@ -136,6 +136,20 @@ def test_a_helper_honours_a_revocation_that_the_server_hides(fleet, change):
         assert "revoked" in ask((public / "roster.json").read_text())
 
 
+def test_boxes_are_summed_only_if_the_run_gave_them_the_same_settings(fleet):
+    def sealed(box, asked, **config):
+        _, _, (_, report) = turn(fleet, box, asked, **{"assigned-steps": 1}, **config)
+        with box._vault.transaction() as entries:
+            entries["last-report"] = b""  # or it would send the same bytes again
+        return Header.parse(report[masked_round.FIELDS]["header"], 2).training.settings
+
+    first, second = (trainer_of(fleet / f"vehicle-{n}", fleet / "server/public") for n in (0, 1))
+    second._vehicle._floor = settings.load(second._vehicle._floor, {"device": "cpu"})
+    usual = sealed(first, {})
+    assert sealed(second, {}, **{"upload-at": 1.0}) == usual
+    assert sealed(second, {"privacy.clip": 1e-30}) != usual
+
+
 def test_a_run_can_change_neither_the_floor_nor_the_task(fleet):
     trainer = trainer_of(box := fleet / "vehicle-0", fleet / "server/public")
     for asked in ({"privacy.enabled": False}, {"privacy.epsilon": 9}, {"privacy.delta": 0.1}):
