@@ -11,6 +11,7 @@ from sojourn.client import process
 from sojourn.client.loaded import workload_of
 from sojourn.client.trained import arrays_of
 from sojourn.client.workload import needs_secret_noise
+from sojourn.fleet import config_of
 from sojourn.seeds import stream
 from sojourn.tasks.state import load_arrays, to_arrays
 
@@ -21,7 +22,7 @@ def privacy_mod(message: Message, context: Context, call_next: ClientAppCallable
 
 def train(message: Message, context: Context) -> Message:
     workload, node = workload_of(context.run_config), int(context.node_config["partition-id"])
-    random = stream(workload.config.seed, "training", node, _next_turn(context))
+    random = stream(workload.config.seed, "training", node, _next_turn(message, context))
     if needs_secret_noise(workload.config, context):
         # With known dropout or augmentation, one more record would shift every other's draw.
         random = np.random.default_rng()
@@ -34,8 +35,11 @@ def train(message: Message, context: Context) -> Message:
     return Message(content, reply_to=message)
 
 
-def _next_turn(context: Context) -> int:
-    turns = context.state.get("turns")
-    turn = 1 + (int(str(turns["count"])) if turns else 0)
-    context.state["turns"] = ConfigRecord({"count": turn})
+def _next_turn(message: Message, context: Context) -> int:
+    """An update that is asked for again keeps its number, so that it comes out the same."""
+    config, last = config_of(message), context.state.get("turns", ConfigRecord({"count": 0}))
+    server_round = config.get(records.SERVER_ROUND, 0)
+    repeats = records.REPEATED in config and last.get("round") == server_round
+    turn = int(str(last["count"])) + (not repeats)
+    context.state["turns"] = ConfigRecord({"count": turn, "round": server_round})
     return turn

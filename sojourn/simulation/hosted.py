@@ -13,7 +13,7 @@ import numpy as np
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
-from sojourn import bundle, settings
+from sojourn import bundle, masked_round, settings
 from sojourn.client import shipment
 from sojourn.client.trained import arrays_of
 from sojourn.client.workload import Workload
@@ -55,12 +55,7 @@ class HostedOwners:
 
     def begin(self, owners: Sequence[int], messages: Sequence[Message]) -> list[Work]:
         self._pending |= {message.metadata.message_id: message for message in messages}
-        return [
-            Work(
-                self._samples(m), 8 * arrays_of(m).count_bytes() + self._header_bits, self._steps(m)
-            )
-            for m in messages
-        ]
+        return [Work(self._samples(m), self._reply_bits(m), self._steps(m)) for m in messages]
 
     def ask(self, messages: Sequence[Message]) -> list[Message]:
         for index, message in enumerate(messages):
@@ -156,6 +151,10 @@ class HostedOwners:
         return bundle.Parcel(
             node, message.metadata.message_type, message.content, self._enrolment.state(node)
         )
+
+    def _reply_bits(self, message: Message) -> int:
+        model_bits = 8 * arrays_of(message).count_bytes()
+        return masked_round.upload_factor(message) * model_bits + self._header_bits
 
     def _steps(self, message: Message) -> int:
         return min(Assignment.of(message).steps, int(self.full_steps[message.metadata.dst_node_id]))
