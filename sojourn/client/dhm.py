@@ -1,5 +1,6 @@
 """The mod that scores an update for the DHM strategy."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from flwr.clientapp.typing import ClientAppCallable
 
 from sojourn import records
 from sojourn.client.trained import Received, is_training, metrics_of
+from sojourn.errors import BadReplyError
 from sojourn.fleet import config_of
 from sojourn.weighting import HeterogeneityMeasure
 
@@ -27,6 +29,7 @@ def dhm_mod(message: Message, context: Context, call_next: ClientAppCallable) ->
         metrics.pop(key, None) for key in (records.LABEL_COUNTS, records.PERFORMANCE)
     )
     if measure and received:
-        norm = float(np.linalg.norm(received.change_in(reply).parameters))
-        metrics[records.DHM_SCORE] = measure.score(norm, counts, performance)
+        with contextlib.suppress(BadReplyError):  # whoever reads the update next says what is wrong
+            norm = float(np.linalg.norm(received.change_in(reply).parameters))
+            metrics[records.DHM_SCORE] = measure.score(norm, counts, performance)
     return reply
