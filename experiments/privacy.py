@@ -24,6 +24,8 @@ PLOT = Path(__file__).parent.parent / "docs/accuracy-by-epsilon.svg"
 class HalfDriveOff(AVFL):
     """Every other vehicle vanishes, and nobody takes its place: so timing cannot change cohorts."""
 
+    needs_only_the_mean = True
+
     def gather(self, messages: Iterable[Message]) -> Iterator[Message]:
         dispatcher = self.dispatcher
         dispatcher.send(messages)
