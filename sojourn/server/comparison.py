@@ -84,7 +84,7 @@ def run_all(
     configs = [case.config for case in cases]
     # Spawned, since this process may have used CUDA or threads. Each serves many runs.
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers or local.cores(), context, _prepare) as pool:
+    with ProcessPoolExecutor(workers or local.parallel_runs(configs[0]), context, _prepare) as pool:
         try:
             if not by_rounds:
                 configs = _ending_together(configs, changes, workers, pool)

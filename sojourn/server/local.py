@@ -7,6 +7,7 @@ from pathlib import Path
 from sojourn import settings
 from sojourn.client.app import app
 from sojourn.client.loaded import Handover
+from sojourn.client.workload import device_of
 from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.server.run import OnRound
@@ -50,6 +51,11 @@ def execute(run: SimulatedRun, on_round: OnRound | None = None) -> Summary:
     pool = WorkerPool(app, run.config.workers or useful, fork=on_cpu, prepare=handed)
     with contextlib.closing(pool) as workers:
         return run.execute(workers, on_round)
+
+
+def parallel_runs(config: Config) -> int:
+    """How many runs this machine should have going at once."""
+    return cores() if device_of(config.device).type == "cpu" else min(cores(), MOST_GPU_WORKERS)
 
 
 def cores() -> int:
