@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import threading
 import time
 import tomllib
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -137,8 +139,12 @@ def clock(monkeypatch):
         now_s += seconds
         return now_s
 
+    def for_this_thread(real, *seconds):  # an earlier test may have left threads that sleep
+        is_ours = threading.current_thread() is threading.main_thread()
+        return (advance if is_ours else real)(*seconds)
+
     for name in ("monotonic", "perf_counter", "sleep"):
-        monkeypatch.setattr(time, name, advance)
+        monkeypatch.setattr(time, name, partial(for_this_thread, getattr(time, name)))
 
 
 @pytest.mark.parametrize("floor", [{"min-cohort": 20}, {"helpers": 4}])
