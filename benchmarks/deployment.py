@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import sojourn
-from sojourn import settings
-from sojourn.server.assembly import load_workload
+from sojourn.config import settings
+from sojourn.simulation.run import load_workload
 from tests.deploy.fleet import running
 
 VEHICLES, ROUNDS = 6, 6

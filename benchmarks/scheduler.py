@@ -11,11 +11,11 @@ import torch
 from mambapy.mamba import Mamba, MambaConfig
 
 from sojourn.client import process
-from sojourn.fleet import VehicleStatus
+from sojourn.protocol.fleet import VehicleStatus
 from sojourn.scheduler import Offer
-from sojourn.scheduler.learned import Learned, load_actor
-from sojourn.scheduler.networks import Shape, encoder
 from sojourn.scheduler.offer import Experience
+from sojourn.scheduler.policies.learned import Learned, load_actor
+from sojourn.scheduler.policies.networks import Shape, encoder
 
 SIZES = (50, 200, 1000, 3000, 10_000)
 

@@ -23,9 +23,9 @@ from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
 from sojourn.client import SecureAggregationMod
 from sojourn.client.node import state_vault
-from sojourn.flower_internals import LocalGrid, set_message_id
 from sojourn.privacy import keys
 from sojourn.privacy.vault import MemoryVault
+from sojourn.protocol.flower_internals import LocalGrid, set_message_id
 from sojourn.strategies import FedAvg, SecureAggregation
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 
-from sojourn import settings
+from sojourn.config import settings
 from sojourn.lab import evaluation
-from sojourn.scheduler.learned import Learned, load_actor
+from sojourn.scheduler.policies.learned import Learned, load_actor
 
 WORLD = {"task.name": "fashion-mnist", "traffic.source": "parked", "privacy.enabled": False}
 WORLD |= {"strategy.recipe": "paper"}

@@ -25,7 +25,7 @@ import tomli_w
 import torch
 
 import sojourn
-from sojourn import recipes, settings
+from sojourn.config import recipes, settings
 from sojourn.report.comparison_page import interval
 
 STORED = Path(__file__).parent / "headline"

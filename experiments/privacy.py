@@ -6,7 +6,6 @@ python experiments/privacy.py    prints the tables of docs/privacy-results.md, a
 import csv
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -26,12 +25,11 @@ class HalfDriveOff(AVFL):
 
     needs_only_the_mean = True
 
-    def gather(self, messages: Iterable[Message]) -> Iterator[Message]:
+    def next_replies(self) -> list[Message]:
         dispatcher = self.dispatcher
-        dispatcher.send(messages)
-        dispatcher.fleet.recall(list(dispatcher.flying)[::2])
-        yield from dispatcher.gather(len(dispatcher.flying) // 2, np.inf, batch=self.pull_batch)
-        dispatcher.recall()
+        if not dispatcher.accepted:
+            dispatcher.cancel(dispatcher.unsettled[::2])
+        return self.receive(len(awaited := dispatcher.unsettled), np.inf, awaited)
 
 
 def run(settings: dict) -> tuple[float, set]:

@@ -24,16 +24,16 @@ import numpy as np
 from scipy.optimize import differential_evolution
 
 import sojourn
-from sojourn import settings
 from sojourn.client.process import prepare
+from sojourn.config import settings
 from sojourn.lab import evaluation, radio_rivals
 from sojourn.lab.dry_run import DryRun
 from sojourn.privacy.budget import Budget
 from sojourn.radio import edge
 from sojourn.radio.heuristic import Heuristic, at_random
 from sojourn.report.comparison_page import interval
-from sojourn.server.assembly import load_workload
-from sojourn.tasks.agents import files
+from sojourn.simulation.run import load_workload
+from sojourn.tasks.radio import files
 
 SEEDS, TUNING_SEED, PUBLIC_SEED = range(5), 100, 1000
 BASE = {"task.name": "radio", "workers": 1, "report": False, "evaluate-every": 2}

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from sojourn import recipes, scaffold, settings
-from sojourn.config import Config
+from sojourn.config import Config, flower_app, recipes, settings
 
 ROOT = Path(__file__).parent.parent
 TABLE_HEAD = "| Key | Default | Meaning |\n|---|---|---|\n"
@@ -19,7 +18,7 @@ that is the default.
 
 
 def generated() -> dict[str, str]:
-    files = {f"app/{name}": text for name, text in scaffold.flower_app("sojourn-app", {}).items()}
+    files = {f"app/{name}": text for name, text in flower_app.flower_app("sojourn-app", {}).items()}
     rows = []
     for key, value in (settings.dump(Config()) | {"fleet.size": settings.AUTO}).items():
         shown = f"`{str(value).lower()}`" if value != "" else ""
@@ -39,4 +38,4 @@ def generated() -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    scaffold.write(ROOT, generated())
+    flower_app.write(ROOT, generated())

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sojourn.config import Config
-    from sojourn.server.local import simulate
+    from sojourn.simulation.local import simulate
     from sojourn.tasks.task import Task
 
 # Resolved on first use, so that `sojourn --help` and `sojourn.strategies` load no torch.
 _HOMES = {
     "Config": "sojourn.config",
     "Task": "sojourn.tasks.task",
-    "simulate": "sojourn.server.local",
+    "simulate": "sojourn.simulation.local",
 }
 __all__ = ["Config", "Task", "simulate"]
 

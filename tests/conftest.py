@@ -12,7 +12,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # makes Ray bind to loopback
 )
 
-from sojourn.flower_internals import ensure_task_identity
+from sojourn.protocol.flower_internals import ensure_task_identity
 
 ensure_task_identity()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from sojourn.beacons import Node, Overview, Status
+from sojourn.deploy.beacons import Node, Overview, Status
 
 STATUS = Status(
     fix=None,

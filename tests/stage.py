@@ -8,7 +8,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
 
 from sojourn import simulate
-from sojourn.flower_internals import LocalGrid, error_reply, set_message_id
+from sojourn.protocol.flower_internals import LocalGrid, error_reply, set_message_id
 from sojourn.simulation import MobileGrid
 from sojourn.simulation.traffic.frames import Frame, Traffic
 

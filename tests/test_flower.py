@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from sojourn import scaffold, simulate
+from sojourn import simulate
+from sojourn.config import flower_app
 from tests.processes import simulating_superlink
 
 ROOT = Path(__file__).parent.parent
@@ -31,7 +32,7 @@ def test_flower_gives_the_same_run_as_the_local_pool(flwr_run, tmp_path):
 
 
 def test_a_new_app_runs_as_it_is(flwr_run, tmp_path):
-    scaffold.new_app(tmp_path / "mine")
+    flower_app.new_app(tmp_path / "mine")
     status, output = flwr_run(tmp_path / "mine")
     assert status == "finished:completed", output
     assert float(re.search(r"Accuracy +([\d.]+)%", output)[1]) > 50

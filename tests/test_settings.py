@@ -1,9 +1,10 @@
 import pytest
 
 from scripts.generate import ROOT, generated
-from sojourn import Config, settings
+from sojourn import Config
+from sojourn.config import settings
 from sojourn.errors import InputError
-from sojourn.server import comparison
+from sojourn.lab import comparison
 
 
 def test_set_takes_bare_strings():

@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import FedAvg
 from opacus import PrivacyEngine
 from torch.utils.data import DataLoader, TensorDataset
 
-from sojourn.config import TaskSettings
+from sojourn.config.keys import TaskSettings
 from sojourn.tasks import datasets, models
 
 NODES, ROUNDS, EXAMPLES = 6, 4, 1900

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import nn
 
 from sojourn import Config, Task
-from sojourn.tasks import catalogue, datasets
+from sojourn.tasks import datasets, factory
 
 
 def network() -> nn.Module:
@@ -19,4 +19,4 @@ def network() -> nn.Module:
 def build(config: Config) -> Task:
     data = datasets.fashion_mnist(config.task)
     train, test = (replace(part, pixels=(0.0, 1.0)) for part in (data.train, data.test))
-    return replace(catalogue.federate(replace(data, train=train, test=test), config), model=network)
+    return replace(factory.federate(replace(data, train=train, test=test), config), model=network)

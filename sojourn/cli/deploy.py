@@ -19,8 +19,8 @@ from sojourn.cli.terminal import (
 from sojourn.errors import InputError
 
 if TYPE_CHECKING:
-    from sojourn.beacons import Role
     from sojourn.deploy.authority import Deployment
+    from sojourn.deploy.beacons import Role
 
 app = typer.Typer(help="Run on real boxes, with docker compose.", no_args_is_help=True)
 
@@ -201,8 +201,8 @@ def desk(public: Path = BOX, results: Path = Path("/results")) -> None:
     with plain_errors():
         quieten_flower()
         from sojourn.deploy import compose
-        from sojourn.deploy.conductor import Conductor
-        from sojourn.deploy.desk import Desk, create_app
+        from sojourn.deploy.registry import Desk, create_app
+        from sojourn.deploy.supervisor import Conductor
 
         conductor = Conductor(state := Desk(public), public, results)
         threading.Thread(target=conductor.run_forever, daemon=True).start()

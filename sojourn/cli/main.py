@@ -54,8 +54,8 @@ def run(
             file = out / "config.toml"
         config = configuration(file, pairs, {"out": out} if out else None)
         quieten_flower()
-        from sojourn.server.local import simulate_changed
         from sojourn.server.unused_settings import Changes
+        from sojourn.simulation.local import simulate_changed
 
         changes = Changes(overridden=keys_of(pairs))
         with progress("Round", None if config.until_s else config.rounds) as advance:
@@ -86,9 +86,9 @@ def compare(
     """
     with plain_errors():
         quieten_flower()
-        from sojourn import settings
+        from sojourn.config import settings
+        from sojourn.lab import comparison
         from sojourn.report import comparison_page
-        from sojourn.server import comparison
 
         base, listed = configuration(file, pairs), settings.read_comparison(file) if file else {}
         given = settings.parse_pairs(vary or [])
@@ -159,9 +159,9 @@ def traffic(
 def new(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write a Flower app with an example task to start from."""
     with plain_errors():
-        from sojourn import scaffold
+        from sojourn.config import flower_app
 
-        scaffold.new_app(folder)
+        flower_app.new_app(folder)
     typer.echo(
         f"Edit {folder / 'task.py'}. Then: sojourn run {folder}, or: flwr run {folder} --stream"
     )

@@ -115,15 +115,16 @@ def serve(
     """Serve `scheduler.name`. Off loopback, set SOJOURN_SCHEDULER_TOKEN."""
     with plain_errors():
         config = configuration(file, pairs)
-        from sojourn.scheduler import catalogue, remote, service
+        from sojourn.scheduler import factory
+        from sojourn.scheduler.service import remote, server
 
         token = os.environ.get(remote.TOKEN_VARIABLE, "")
-        service.serve(lambda: catalogue.build_scheduler(config), host, port, token)
+        server.serve(lambda: factory.build_scheduler(config), host, port, token)
 
 
 def _on_long_rounds(config: "Config") -> "Config":
     """Schedulers are trained and compared where vehicles leave in mid-round, unless told."""
-    from sojourn import settings
+    from sojourn.config import settings
 
     return settings.load(config, {"strategy.recipe": config.strategy.recipe or "paper"})
 

@@ -22,14 +22,14 @@ Pairs = Annotated[
 def configuration(
     file: Path | None, pairs: list[str] | None, more: Mapping[str, Any] | None = None
 ) -> "Config":
-    from sojourn import scaffold, settings
+    from sojourn.config import flower_app, settings
 
-    file = file or (Path() if scaffold.is_app(Path()) else None)
+    file = file or (Path() if flower_app.is_app(Path()) else None)
     return settings.load(file, settings.parse_pairs(pairs or []) | dict(more or {}))
 
 
 def keys_of(pairs: list[str] | None) -> set[str]:
-    from sojourn import settings
+    from sojourn.config import settings
 
     return set(settings.flatten(settings.parse_pairs(pairs or [])))
 

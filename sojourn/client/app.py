@@ -6,13 +6,14 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
-from sojourn import records
-from sojourn.client.dhm import dhm_mod
-from sojourn.client.masking import SecureAggregationMod
+from sojourn.client.mods.dhm import dhm_mod
+from sojourn.client.mods.masking import SecureAggregationMod
 from sojourn.client.multiplex import is_simulated, multiplex_mod
 from sojourn.client.node import UNMASKED_SETTING
 from sojourn.client.relay import relay_mod
-from sojourn.client.trained import is_training, metrics_of
+from sojourn.client.trained import is_training
+from sojourn.protocol import records
+from sojourn.protocol.records import metrics_of
 
 
 def protection_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:

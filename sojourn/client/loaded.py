@@ -6,13 +6,12 @@ from typing import Any
 
 from flwr.app import UserConfig
 
-from sojourn import settings
 from sojourn.client import shipment
 from sojourn.client.supervised import Supervised
 from sojourn.client.workload import Workload
-from sojourn.config import Config
+from sojourn.config import Config, settings
+from sojourn.config.plugins import describe
 from sojourn.errors import InputError
-from sojourn.plugins import describe
 
 _loaded: list[tuple[UserConfig, Workload]] = []
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from flwr.app import Message
 
-from sojourn import records
-from sojourn.fleet import Assignment
+from sojourn.protocol import records
+from sojourn.protocol.fleet import Assignment
 
 Batch = TypeVar("Batch")
 

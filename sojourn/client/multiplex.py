@@ -3,10 +3,10 @@
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from sojourn import bundle
 from sojourn.client import gpus
 from sojourn.client.node import is_real
-from sojourn.flower_internals import ensure_task_identity
+from sojourn.protocol import bundle
+from sojourn.protocol.flower_internals import ensure_task_identity
 
 _SIMULATED = "sojourn-simulated"
 

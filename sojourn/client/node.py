@@ -2,9 +2,9 @@
 
 from flwr.app import ConfigRecord, Context, RecordDict
 
-from sojourn import records
 from sojourn.errors import RefusedError
 from sojourn.privacy.vault import FileVault, MemoryVault, Vault
+from sojourn.protocol import records
 
 VAULT_SETTING = "vault"  # of a real node's own configuration, which no run can change
 UNMASKED_SETTING = "may-send-unmasked"  # likewise

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from sojourn.config.plugins import describe
 from sojourn.errors import InputError, RefusedError
-from sojourn.plugins import describe
 from sojourn.privacy.frozen import frozen_layers
 from sojourn.tasks.prepared import PreparedTask
 

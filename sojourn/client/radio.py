@@ -8,24 +8,23 @@ import torch
 from flwr.app import ArrayRecord, Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 
-from sojourn import records, settings
-from sojourn.client import update_dp
+from sojourn.client.mods import update_dp
 from sojourn.client.workload import Workload
-from sojourn.config import Config
+from sojourn.config import Config, settings
+from sojourn.config.recipes import noise_is_secret
 from sojourn.errors import InputError
-from sojourn.fleet import config_of
+from sojourn.numerics import Floats, stream
 from sojourn.privacy.budget import Budget
-from sojourn.radio.cells import Floats
+from sojourn.protocol import records
+from sojourn.protocol.fleet import config_of
+from sojourn.protocol.weights import pack, view
 from sojourn.radio.edge import SLOT_S, Seen
 from sojourn.radio.episodes import EPISODE_SLOTS, METRICS, Scenario
 from sojourn.radio.heuristic import Heuristic
-from sojourn.recipes import noise_is_secret
-from sojourn.seeds import stream
+from sojourn.scheduler.policies.networks import one_thread
 from sojourn.tasks import digest
-from sojourn.tasks.agents import files
-from sojourn.tasks.agents.agent import SIZES, Agent, Experience
-from sojourn.threads import one_thread
-from sojourn.weights import pack, view
+from sojourn.tasks.radio import files
+from sojourn.tasks.radio.agent import SIZES, Agent, Experience
 
 POLICY_FILE = "policy.safetensors"
 REWARD_RANGE = (-1.5, 0.5)  # public, for DHM's performance term

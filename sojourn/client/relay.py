@@ -11,7 +11,7 @@ from typing import Any
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from sojourn.flower_internals import content_from_bytes, content_to_bytes, error_reply
+from sojourn.protocol.flower_internals import content_from_bytes, content_to_bytes, error_reply
 
 SOCKET_SETTING = "trainer"  # of a SuperNode's own configuration
 MOST_LABEL_BYTES, MOST_CONTENT_BYTES = 1 << 20, 1 << 30

@@ -17,8 +17,8 @@ import torch
 
 from sojourn.client import gpus
 from sojourn.client.workload import Workload, device_of
-from sojourn.plugins import describe
-from sojourn.settings import AUTO
+from sojourn.config.plugins import describe
+from sojourn.config.settings import AUTO
 
 KEY = "shipment"  # beside the run's settings
 RAY_PATIENCE_S = 120.0

@@ -9,27 +9,26 @@ import torch
 from flwr.app import Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 
-from sojourn import records, settings
 from sojourn.client import training
-from sojourn.client.guard import privacy_guard_mod
+from sojourn.client.mods.guard import privacy_guard_mod
 from sojourn.client.multiplex import is_simulated
 from sojourn.client.node import vault_of
 from sojourn.client.private_model import make_private
 from sojourn.client.workload import Workload, device_of, needs_secret_noise
-from sojourn.config import Config
+from sojourn.config import Config, settings
+from sojourn.config.recipes import noise_is_secret
 from sojourn.errors import InputError, RefusedError
-from sojourn.fleet import Assignment, config_of
+from sojourn.numerics import Floats, Ints, stream
 from sojourn.privacy.budget import Budget, fair_turns, histogram_noise
 from sojourn.privacy.ledger import Ledger, noisy_histogram
 from sojourn.privacy.noise import SecureNoise, SeededNoise, noise_for
-from sojourn.radio.cells import Floats, Ints
-from sojourn.recipes import noise_is_secret
-from sojourn.seeds import stream
-from sojourn.tasks import catalogue, cost, digest
+from sojourn.protocol import records
+from sojourn.protocol.fleet import Assignment, config_of
+from sojourn.protocol.weighting import HeterogeneityMeasure
+from sojourn.tasks import cost, digest, factory
+from sojourn.tasks.fusion import tune
 from sojourn.tasks.labels import evenness, log_prior
 from sojourn.tasks.prepared import PreparedTask
-from sojourn.tasks.tuning import tune
-from sojourn.weighting import HeterogeneityMeasure
 
 PERFORMANCE_EXAMPLES = 250
 
@@ -44,8 +43,8 @@ class Supervised(Workload):
         model_seed = int(stream(config.seed, "model").integers(2**32))
         private = config.privacy.enabled  # read here, so that it does not count as the task's
         with settings.watching() as self.settings_read:
-            self.task = PreparedTask(loaded := catalogue.load(config), model_seed, private)
-        self.notices = loaded.notices if isinstance(loaded, catalogue.SharedOut) else ()
+            self.task = PreparedTask(loaded := factory.load(config), model_seed, private)
+        self.notices = loaded.notices if isinstance(loaded, factory.SharedOut) else ()
         self.data, self.model = self.task.vehicles, self.task.model
         if "size" in config.fleet.model_fields_set and config.fleet.size != len(self.data):
             raise InputError(

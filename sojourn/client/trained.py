@@ -5,24 +5,14 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from flwr.app import ArrayRecord, Message, MessageType, MetricRecord
+from flwr.app import Message, MessageType
 
-from sojourn import records
-from sojourn.weights import Layout, Weights
+from sojourn.protocol.records import arrays_of
+from sojourn.protocol.weights import Layout, Weights
 
 
 def is_training(message: Message) -> bool:
     return message.metadata.message_type.split(".")[0] == MessageType.TRAIN
-
-
-def arrays_of(message: Message) -> ArrayRecord:
-    (arrays,) = records.of_kind(message.content, ArrayRecord).values()
-    return arrays
-
-
-def metrics_of(message: Message) -> MetricRecord:
-    (metrics,) = records.of_kind(message.content, MetricRecord).values()
-    return metrics
 
 
 @dataclass(frozen=True)

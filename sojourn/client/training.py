@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from sojourn.client.sgd import SGD
+from sojourn.numerics import Ints
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.precision import unfuse_where_wrong
-from sojourn.radio.cells import Ints
 from sojourn.tasks.examples import Examples
 
 if TYPE_CHECKING:

@@ -6,13 +6,13 @@ import numpy as np
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from sojourn import records
 from sojourn.client import process
 from sojourn.client.loaded import workload_of
-from sojourn.client.trained import arrays_of
 from sojourn.client.workload import needs_secret_noise
-from sojourn.fleet import config_of
-from sojourn.seeds import stream
+from sojourn.numerics import stream
+from sojourn.protocol import records
+from sojourn.protocol.fleet import config_of
+from sojourn.protocol.records import arrays_of
 from sojourn.tasks.state import load_arrays, to_arrays
 
 

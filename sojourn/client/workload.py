@@ -13,12 +13,12 @@ from torch import nn
 
 from sojourn.client.multiplex import is_simulated
 from sojourn.config import Config
+from sojourn.config.recipes import noise_is_secret
 from sojourn.errors import InputError
+from sojourn.numerics import Floats, Ints
 from sojourn.privacy.budget import Budget
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import Vault
-from sojourn.radio.cells import Floats, Ints
-from sojourn.recipes import noise_is_secret
 
 
 class Workload(ABC):

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from cryptography.exceptions import UnsupportedAlgorithm
 
-from sojourn import settings
-from sojourn.beacons import Role
-from sojourn.config import Config
+from sojourn.config import Config, settings
+from sojourn.config.plugins import is_reference
 from sojourn.deploy import boxes, certificates, compose, terms
+from sojourn.deploy.beacons import Role
 from sojourn.deploy.documents import (
     INVITATION,
     MEMBERS,
@@ -27,15 +27,14 @@ from sojourn.deploy.documents import (
 )
 from sojourn.deploy.positions import check_source
 from sojourn.errors import InputError, RefusedError
-from sojourn.files import write_atomically
-from sojourn.plugins import is_reference
 from sojourn.privacy import keys
 from sojourn.privacy.budget import fair_turns
 from sojourn.privacy.vault import FileVault
-from sojourn.server import assembly
+from sojourn.server import factory
 from sojourn.simulation.placement import parse_positions, place
 from sojourn.simulation.traffic.sources import open_traffic
-from sojourn.tasks import catalogue
+from sojourn.storage.files import write_atomically
+from sojourn.tasks.factory import load as load_task
 
 DEFAULT_PORT, FIRST_HELPER = 9443, 1_000_000
 DEMO_HOST = "server"
@@ -228,7 +227,7 @@ def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
     given = {key: value for key, value in settings.given(config).items() if value != usual[key]}
     if config.task.name in settings.NAMED_TASKS:  # public data, shared out for a trial
         values |= {"fleet.size": max(vehicles, cohort), "task.partition": "iid"}
-        shares = catalogue.load(settings.load(values | given)).vehicles
+        shares = load_task(settings.load(values | given)).vehicles
         values["fleet.declared-examples"] = round(np.mean([len(share) for share in shares]))  # type: ignore[arg-type]
     elif not config.fleet.declared_examples:
         raise InputError(
@@ -240,7 +239,7 @@ def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
     # Spelled out, so that every box has the same, whatever its version's defaults.
     full = settings.dump(settings.load(values))
     values |= {key: full[key] for key in ("rounds", "train.epochs", "train.batch-size")}
-    assembly.check(settings.load(values, {"fleet.size": cohort}))
+    factory.check(settings.load(values, {"fleet.size": cohort}))
     return values
 
 

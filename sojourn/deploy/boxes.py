@@ -7,9 +7,9 @@ from typing import Any
 
 import tomli_w
 
-from sojourn import settings
-from sojourn.beacons import Role
+from sojourn.config import settings
 from sojourn.deploy import certificates, compose
+from sojourn.deploy.beacons import Role
 from sojourn.deploy.documents import REQUEST, SETTINGS, TRAINER, Request
 from sojourn.deploy.positions import check_source
 from sojourn.deploy.terms import HELPERS, MIN_COHORT, Terms, choose_helpers

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from sojourn.files import write_atomically
 from sojourn.server.app import DESK_VARIABLE
+from sojourn.storage.files import write_atomically
 
 SUPERLINK_PORT, DESK_PORT, SCHEDULER_PORT, FEED_PORT = 9091, 8460, 8470, 8480
 SOCKET = "/run/sojourn/trainer.sock"

@@ -7,14 +7,14 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationError
 
-from sojourn import masked_round
-from sojourn.beacons import Role, Wire
+from sojourn.config.plugins import is_reference
+from sojourn.config.recipes import RADIO_TASK
+from sojourn.config.settings import NAMED_TASKS
+from sojourn.deploy.beacons import Role, Wire
 from sojourn.errors import InputError
-from sojourn.files import write_atomically
-from sojourn.plugins import is_reference
 from sojourn.privacy.keys import Maker, fingerprint
-from sojourn.recipes import RADIO_TASK
-from sojourn.settings import NAMED_TASKS
+from sojourn.protocol import masked_round
+from sojourn.storage.files import write_atomically
 
 MEMBERS, ROSTER, SETTINGS = "members.json", "roster.json", "settings.toml"
 INVITATION, REQUEST, TRAINER, STATUS = (

@@ -6,8 +6,8 @@ import time
 import numpy as np
 from fastapi import FastAPI, HTTPException
 
-from sojourn.beacons import Fix
 from sojourn.config import Config
+from sojourn.deploy.beacons import Fix
 from sojourn.simulation import placement
 from sojourn.simulation.road import Road
 from sojourn.simulation.traffic.sources import open_traffic

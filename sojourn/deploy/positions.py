@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from sojourn.beacons import Fix
+from sojourn.deploy.beacons import Fix
 from sojourn.errors import InputError
 
 GPSD_PORT = 2947

@@ -4,7 +4,7 @@ import csv
 import time
 from pathlib import Path
 
-from sojourn.beacons import SILENCE_S, Node, Overview
+from sojourn.deploy.beacons import SILENCE_S, Node, Overview
 from sojourn.deploy.documents import STATUS
 from sojourn.deploy.terms import describe_helpers, describe_protection
 from sojourn.errors import InputError

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, Self
 
-from sojourn import settings
-from sojourn.beacons import Role
-from sojourn.config import Config
+from sojourn.config import Config, settings
+from sojourn.deploy.beacons import Role
 from sojourn.deploy.documents import Invitation, check_task
 from sojourn.errors import InputError, RefusedError
 from sojourn.privacy import keys

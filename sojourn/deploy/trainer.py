@@ -16,19 +16,21 @@ from typing import TYPE_CHECKING, Any
 import httpx
 from flwr.app import Context, Message, RecordDict
 
-from sojourn import beacons, masked_round, records, settings
 from sojourn.client import relay
 from sojourn.client.app import app
-from sojourn.client.masking import OWN_SETTINGS, secure_aggregation_mod
+from sojourn.client.mods.masking import OWN_SETTINGS, secure_aggregation_mod
 from sojourn.client.node import UNMASKED_SETTING, VAULT_SETTING
+from sojourn.config import settings
+from sojourn.deploy import beacons
 from sojourn.deploy.documents import ROSTER, TRAINER, TrainerSettings
 from sojourn.deploy.positions import locator
 from sojourn.deploy.terms import HELPERS, MIN_COHORT
 from sojourn.errors import RefusedError
-from sojourn.fleet import config_of
-from sojourn.flower_internals import ensure_task_identity
 from sojourn.privacy import keys
 from sojourn.privacy.vault import FileVault
+from sojourn.protocol import masked_round, records
+from sojourn.protocol.fleet import config_of
+from sojourn.protocol.flower_internals import ensure_task_identity
 
 if TYPE_CHECKING:
     from sojourn.deploy.vehicle import Vehicle

@@ -12,20 +12,20 @@ import numpy as np
 import torch
 from flwr.app import Message
 
-from sojourn import settings
-from sojourn.beacons import Fix, Status
 from sojourn.client import process, training
 from sojourn.client.loaded import keep_workload
 from sojourn.client.supervised import Supervised
+from sojourn.config import settings
+from sojourn.deploy.beacons import Fix, Status
 from sojourn.deploy.documents import A_RUN_MAY_SET, TrainerSettings
 from sojourn.deploy.terms import check_private
 from sojourn.errors import InputError, RefusedError
-from sojourn.fleet import Assignment, amend
+from sojourn.numerics import Ints
 from sojourn.privacy import keys
 from sojourn.privacy.ledger import Account, Ledger
 from sojourn.privacy.noise import SecureNoise
 from sojourn.privacy.vault import MemoryVault, Vault
-from sojourn.radio.cells import Ints
+from sojourn.protocol.fleet import Assignment, amend
 from sojourn.tasks.examples import CPU, Examples
 from sojourn.tasks.labels import evenness
 

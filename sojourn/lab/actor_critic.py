@@ -21,12 +21,12 @@ from sojourn.lab import evaluation, worlds
 from sojourn.lab.dry_run import RoundRecord
 from sojourn.lab.environment import SchedulingEnv
 from sojourn.lab.replay import Decision, Replay, outputs
-from sojourn.scheduler.action import Action
-from sojourn.scheduler.learned import Learned
-from sojourn.scheduler.networks import Network, Shape
+from sojourn.numerics import stream
 from sojourn.scheduler.objective import round_worth
-from sojourn.scheduler.planner import Planner
-from sojourn.seeds import stream
+from sojourn.scheduler.policies.action import Action
+from sojourn.scheduler.policies.learned import Learned
+from sojourn.scheduler.policies.networks import Network, Shape
+from sojourn.scheduler.policies.planner import Planner
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from sojourn.client.workload import Workload
 from sojourn.config import Config
-from sojourn.fleet import UNLIMITED_STEPS, Assignment, Outcome
-from sojourn.radio.cells import Floats, Ints
+from sojourn.numerics import Floats, Ints
+from sojourn.protocol.fleet import UNLIMITED_STEPS, Assignment, Outcome
+from sojourn.protocol.weights import pack
+from sojourn.rounds.round import Rule
+from sojourn.rounds.updates import Update
 from sojourn.scheduler import Scheduler
 from sojourn.scheduler.objective import alpha_efficiency
-from sojourn.server import assembly
+from sojourn.server import factory
 from sojourn.simulation import MobileGrid
-from sojourn.simulation.owners import Work
-from sojourn.strategies.event_strategy import Aggregate
-from sojourn.strategies.scheduled import Scheduled
-from sojourn.weights import pack
+from sojourn.simulation.backends.backend import Work
 
 
 @dataclass(frozen=True)
@@ -94,20 +94,17 @@ class DryOwners:
         self.steps_left[message.metadata.dst_node_id] -= steps * began_training
 
 
-class _CountOnly(Scheduled):
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        for _ in replies:
-            pass
-        return None, None
+class _CountOnly(Rule):
+    def read(self, replies: Iterable[Message]) -> list[Update]:
+        return []
 
 
 class DryRun:
     def __init__(self, config: Config, burden: Burden, scheduler: Scheduler | None = None) -> None:
         self.config = config
-        arguments = assembly.shared_arguments(config, scheduler)
+        arguments = factory.shared_arguments(config, scheduler)
         self.strategy = _CountOnly(**arguments)
         self.grid = MobileGrid(None, config, min_vehicles=0, owners=DryOwners(burden))
-        self.grid.ended_jobs = {}
         self.strategy.bind(self.grid)
         self._model = ArrayRecord({"w": pack(np.zeros(burden.model_bytes // 4, np.float32))})
 
@@ -120,8 +117,7 @@ class DryRun:
                 yield self._record()
 
     def _record(self) -> RoundRecord:
-        attempts, jobs = self.strategy.dispatcher.finished, self.grid.ended_jobs or {}
-        self.grid.ended_jobs = {}
+        attempts = self.strategy.dispatcher.finished
         useful = [a for a in attempts if a.outcome is Outcome.DELIVERED]
         steps = np.array([attempt.steps for attempt in useful], float)
         beta = np.array([attempt.assignment.full_steps for attempt in useful]) / steps
@@ -129,7 +125,7 @@ class DryRun:
         cut = beta > 1
         efficiency = np.ones(len(useful))
         efficiency[cut] = alpha_efficiency(np.log(alpha[cut]) / np.log(beta[cut]))
-        lost_jobs = [jobs[str(a.message_id)] for a in attempts if a not in useful]
+        lost = [a.timing for a in attempts if a.timing and a not in useful]
         return RoundRecord(
             start_s=self.strategy.round.start_s,
             round_s=self.grid.now() - self.strategy.round.start_s,
@@ -137,5 +133,5 @@ class DryRun:
             delivered=[attempt.vehicle for attempt in useful],
             useful_steps=int(steps.sum()),
             effective_steps=float(steps @ efficiency),
-            wasted_j=sum(job.energy_j(self.config.fleet.compute_w) for job in lost_jobs),
+            wasted_j=sum(timing.energy_j(self.config.fleet.compute_w) for timing in lost),
         )

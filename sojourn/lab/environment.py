@@ -13,9 +13,9 @@ from sojourn.config import Config
 from sojourn.errors import RunFailedError
 from sojourn.lab.dry_run import Burden, DryRun, RoundRecord
 from sojourn.scheduler import Offer, Plan
-from sojourn.scheduler import action as actions
-from sojourn.scheduler.features import FEATURES, features
 from sojourn.scheduler.objective import round_worth
+from sojourn.scheduler.policies import action as actions
+from sojourn.scheduler.policies.features import FEATURES, features
 
 Observation = NDArray[np.float32]
 World = Callable[[np.random.Generator], tuple[Config, Burden]]

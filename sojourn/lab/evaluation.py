@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from sojourn import settings
 from sojourn.client.supervised import Supervised
-from sojourn.config import Config
+from sojourn.config import Config, settings
 from sojourn.errors import RunFailedError
-from sojourn.fleet import Beacons
 from sojourn.lab.dry_run import Burden, DryRun, RoundRecord
+from sojourn.protocol.fleet import Beacons
 from sojourn.scheduler import Offer, Plan, Scheduler
-from sojourn.scheduler.catalogue import build_scheduler
-from sojourn.scheduler.clairvoyant import shortest_round_s
+from sojourn.scheduler.factory import build_scheduler
 from sojourn.scheduler.objective import jain_index, round_worth
-from sojourn.scheduler.tracks import Tracks
-from sojourn.scheduler.wdr import LearnedPredictor
-from sojourn.server.assembly import with_deadline
+from sojourn.scheduler.policies.clairvoyant import shortest_round_s
+from sojourn.scheduler.prediction.tracks import Tracks
+from sojourn.scheduler.prediction.wdr import LearnedPredictor
+from sojourn.server.factory import with_deadline
 
 CLAIRVOYANT = "clairvoyant"
 YARDSTICKS = ("planner", CLAIRVOYANT)
@@ -49,7 +48,7 @@ def measure(config: Config, burden: Burden, scheduler: Scheduler) -> Figures:
     run = DryRun(config, burden, timed)
     figures = summarise(list(run.rounds()), config.fleet.size)
     figures["decision_ms"] = 1000 * float(np.mean(timed.seconds))
-    predictor = run.strategy.recruiter.predictor
+    predictor = run.strategy.selector.predictor
     if isinstance(predictor, LearnedPredictor) and predictor.samples:
         figures["mape"] = predictor.learned_error / predictor.samples
         figures["kinematic_mape"] = predictor.kinematic_error / predictor.samples

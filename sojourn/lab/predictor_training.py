@@ -5,15 +5,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sojourn import weight_files
 from sojourn.config import Config
-from sojourn.fleet import Beacons
 from sojourn.lab import worlds
 from sojourn.lab.dry_run import DryOwners
-from sojourn.scheduler import wdr
-from sojourn.scheduler.tracks import Tracks
-from sojourn.seeds import stream
+from sojourn.numerics import stream
+from sojourn.protocol.fleet import Beacons
+from sojourn.scheduler.prediction import wdr
+from sojourn.scheduler.prediction.tracks import Tracks
 from sojourn.simulation import MobileGrid
+from sojourn.storage import weight_files
 
 WATCH_S, BATCH = 500.0, 512
 

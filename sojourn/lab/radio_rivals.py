@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from sojourn.client.radio import RadioUnits
+from sojourn.numerics import stream
 from sojourn.radio import edge
 from sojourn.radio.edge import Observation, Vehicles, World
 from sojourn.radio.episodes import Policy
 from sojourn.radio.noma import SILENT, Allocation
-from sojourn.seeds import stream
-from sojourn.tasks.agents.agent import Agent, Experience
+from sojourn.tasks.radio.agent import Agent, Experience
 
 MOST_COMBINATIONS = 2_000_000
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from sojourn.radio.cells import Floats
-from sojourn.scheduler.action import Action
-from sojourn.scheduler.networks import Network
+from sojourn.numerics import Floats
+from sojourn.scheduler.policies.action import Action
+from sojourn.scheduler.policies.networks import Network
 
 
 @dataclass(eq=False)

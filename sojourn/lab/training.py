@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from sojourn import settings
 from sojourn.client.workload import device_of
-from sojourn.config import Config
+from sojourn.config import Config, settings
 from sojourn.lab.actor_critic import Recipe, Trainer
 from sojourn.lab.predictor_training import train_predictor
-from sojourn.scheduler.learned import save_actor
-from sojourn.scheduler.networks import EncoderName, Shape
+from sojourn.scheduler.policies.learned import save_actor
+from sojourn.scheduler.policies.networks import EncoderName, Shape
 from sojourn.server.folder import check_free
 
 POLICY, LATEST, PREDICTOR = "policy.safetensors", "latest.safetensors", "predictor.safetensors"

@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 
-from sojourn import settings
-from sojourn.config import Config
-from sojourn.fleet import UNLIMITED_STEPS
+from sojourn.config import Config, settings
 from sojourn.lab.dry_run import Burden
-from sojourn.server.assembly import LONGEST_S
+from sojourn.protocol.fleet import UNLIMITED_STEPS
+from sojourn.server.factory import LONGEST_S
 
 TRAFFIC_SEEDS = 1000 + np.arange(3)  # few, so that the traffic is cached; none is ever reported
 

@@ -1,12 +1,13 @@
 """The server's side: reports are checked one by one, and summed as they come."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
 from sojourn.errors import RefusedError
-from sojourn.privacy.encoding import Decoded, Encoding, Words
+from sojourn.privacy.encoding import Decoded, Encoding, Width, Words
 from sojourn.privacy.keys import Roster
 from sojourn.privacy.report import Header, check_batch, digest
 
@@ -23,6 +24,16 @@ class Batch:
     def __post_init__(self) -> None:
         if not len(self.total):
             self.total = np.zeros(self.encoding.slots, np.uint32)
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self) | {"encoding": asdict(self.encoding), "roster": vars(self.roster)}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Self:
+        width = Width(**state["encoding"].get("width", {}))
+        encoding = Encoding(**state["encoding"] | {"width": width})
+        state = state | {"encoding": encoding, "roster": Roster(**state["roster"])}
+        return cls(**state)
 
     def add(self, raw_header: object, vector: Words) -> None:
         """Raises RefusedError, and then the batch is as it was."""

@@ -12,8 +12,8 @@ from typing import Literal
 
 import numpy as np
 
-from sojourn.radio.cells import Cells, Floats, Ints
-from sojourn.seeds import stream
+from sojourn.numerics import Floats, Ints, stream
+from sojourn.radio.cells import Cells
 
 NOISE_W_PER_HZ = 10 ** ((-174 - 30) / 10)
 UNIT_HEIGHT_M, VEHICLE_HEIGHT_M = 10.0, 1.5

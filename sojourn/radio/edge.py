@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sojourn.numerics import Floats, Ints
 from sojourn.radio import noma
-from sojourn.radio.cells import Flags, Floats, Ints
+from sojourn.radio.cells import Flags
 from sojourn.radio.channel import NOISE_W_PER_HZ
 from sojourn.radio.noma import Allocation
 

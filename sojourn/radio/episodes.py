@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sojourn.radio.cells import Floats
+from sojourn.numerics import Floats
 from sojourn.radio.edge import SLOT_S, Coverage, EdgeNetwork, Observation, Service, World
 from sojourn.radio.noma import Allocation
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sojourn.radio.cells import Flags, Floats, Ints
+from sojourn.numerics import Floats, Ints
+from sojourn.radio.cells import Flags
 from sojourn.radio.channel import NOISE_W_PER_HZ
 
 SILENT = -1

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sojourn.numerics import Floats
 from sojourn.radio import edge, noma, ofdma
-from sojourn.radio.cells import Floats
 from sojourn.radio.channel import NOISE_W_PER_HZ
 from sojourn.radio.edge import Seen
 from sojourn.radio.episodes import Policy

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sojourn.radio.cells import Floats, Ints
+from sojourn.numerics import Floats, Ints
 from sojourn.radio.channel import NOISE_W_PER_HZ
 
 UPLINK = -1

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 from scipy import stats
 
-from sojourn import recipes, settings
+from sojourn.config import recipes, settings
 from sojourn.errors import InputError
 from sojourn.report.drawing import Draw, write_page
 from sojourn.report.records import RunRecords, differing_settings

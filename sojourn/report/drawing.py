@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from sojourn.files import write_atomically
+from sojourn.storage.files import write_atomically
 
 Draw = Callable[[Axes], None]
 

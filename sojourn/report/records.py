@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sojourn import settings
+from sojourn.config import settings
+from sojourn.config.recipes import RADIO_TASK, recipe
 from sojourn.errors import InputError
-from sojourn.recipes import RADIO_TASK, recipe
 
 FORMAT = 1
 

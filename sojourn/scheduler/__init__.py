@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from sojourn.scheduler.chosen import Chosen
-from sojourn.scheduler.feddate import FedDate
-from sojourn.scheduler.filter import Filter
-from sojourn.scheduler.greedy import Greedy
 from sojourn.scheduler.offer import Choice, Offer, Plan, Scheduler
-from sojourn.scheduler.oort import Oort
-from sojourn.scheduler.random import Random
+from sojourn.scheduler.policies.chosen import Chosen
+from sojourn.scheduler.policies.feddate import FedDate
+from sojourn.scheduler.policies.filter import Filter
+from sojourn.scheduler.policies.greedy import Greedy
+from sojourn.scheduler.policies.oort import Oort
+from sojourn.scheduler.policies.random import Random
 
 SHIPPED = Path(__file__).parent / "trained"
 

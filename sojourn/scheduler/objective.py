@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sojourn.radio.cells import Floats, Ints
+from sojourn.numerics import Floats, Ints
 
 # A round that is 1% shorter is worth this many percent of its useful steps.
 TIME_WEIGHT = 0.26

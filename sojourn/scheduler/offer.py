@@ -9,8 +9,8 @@ from typing import Protocol
 
 import numpy as np
 
-from sojourn.fleet import UNLIMITED_STEPS, Assignment, VehicleStatus
-from sojourn.radio.cells import Floats, Ints
+from sojourn.numerics import Floats, Ints
+from sojourn.protocol.fleet import UNLIMITED_STEPS, Assignment, VehicleStatus
 from sojourn.radio.ofdma import narrowed_rate_bps
 from sojourn.scheduler.calendar import Calendar
 from sojourn.scheduler.objective import BEST_ALPHA_EXPONENT

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,24 +11,23 @@ from flwr.app import Context
 from flwr.serverapp import Grid
 
 DESK_VARIABLE = "SOJOURN_DESK"  # its address; a ServerApp that has one runs on real nodes
+# The two packages that provide a fleet build on this one, so they are named and not imported.
+IN_SIMULATION = "sojourn.simulation.run:SimulatedRun"
+ON_REAL_NODES = "sojourn.deploy.run:run_deployed"
 
 log = logging.getLogger("flwr.sojourn")
 
 
 def main(grid: Grid, context: Context, app_folder: Path) -> None:
     """Its imports wait until here, since a real node loads the app's entry for each message."""
-    from sojourn import settings
+    from sojourn.config import settings
 
     # The working directory is the SuperLink's, where another app's modules may lie.
     config = settings.load(settings.anchor_code(context.run_config, app_folder))
-    if desk_url := os.environ.get(DESK_VARIABLE):
-        from sojourn.server.deployed import run_deployed
-
-        summary = run_deployed(config, grid, desk_url, _log_round)
+    if registry_url := os.environ.get(DESK_VARIABLE):
+        summary = pkgutil.resolve_name(ON_REAL_NODES)(config, grid, registry_url, _log_round)
     else:
-        from sojourn.server.simulated import SimulatedRun
-
-        summary = SimulatedRun(config).execute(grid, _log_round)
+        summary = pkgutil.resolve_name(IN_SIMULATION)(config).execute(grid, _log_round)
     log.info("%s", summary.describe())
 
 

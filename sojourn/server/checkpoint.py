@@ -2,40 +2,50 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors.numpy import load, save
 
-from sojourn import snapshot
-from sojourn.errors import InputError
-from sojourn.files import write_atomically
-from sojourn.plugins import describe
+from sojourn.config.plugins import describe
+from sojourn.errors import InputError, RunFailedError
+from sojourn.server import migrations
+from sojourn.storage.files import write_atomically
+from sojourn.storage.state import Decoder, Encoder, State
 
-FORMAT = 1
+FORMAT = 2
 
 
-def write(path: Path, owner: Any) -> None:
-    writer = snapshot.Writer()
-    state = json.dumps({"format": FORMAT, "state": writer.state(owner)}).encode()
-    parts: dict[str, bytes | bytearray] = {"state": state, "blob": writer.blob}
-    parts["sha256"] = _checksum(state, writer.blob)
+def write(path: Path, state: State) -> None:
+    encoder = Encoder()
+    tree = json.dumps({"format": FORMAT, "state": encoder.encode(state)}).encode()
+    parts: dict[str, bytes | bytearray] = {"state": tree, "blob": encoder.blob}
+    parts["sha256"] = _checksum(tree, encoder.blob)
     write_atomically(
         path, save({name: np.frombuffer(part, np.uint8) for name, part in parts.items()})
     )
 
 
-def restore(path: Path, owner: Any) -> None:
+def read(path: Path) -> State:
+    """Return the stored state with today's keys, whichever release wrote it."""
+    parts = {name: part.tobytes() for name, part in load(path.read_bytes()).items()}
+    tree, blob = parts.pop("state"), parts.pop("blob")
+    if parts not in ({}, {"sha256": _checksum(tree, blob)}):  # format 1 may have none
+        raise ValueError("its checksum is wrong")
+    stored = json.loads(tree)
+    if stored["format"] == 1:
+        return migrations.from_format_1(stored["state"], blob)
+    if stored["format"] != FORMAT:
+        raise ValueError(f"it has format {stored['format']}, and this version reads {FORMAT}")
+    return dict(Decoder(blob).decode(stored["state"]))
+
+
+def restore(path: Path, load_state_dict: Callable[[State], None]) -> None:
     try:
-        parts = {name: part.tobytes() for name, part in load(path.read_bytes()).items()}
-        state, blob = parts.pop("state"), parts.pop("blob")
-        if parts not in ({}, {"sha256": _checksum(state, blob)}):  # release 0.2 wrote none
-            raise ValueError("its checksum is wrong")
-        stored = json.loads(state)
-        if stored["format"] != FORMAT:
-            raise ValueError(f"it has format {stored['format']}, and this version reads {FORMAT}")
-        snapshot.Reader(blob).restore(owner, stored["state"])
+        load_state_dict(read(path))
+    except (InputError, RunFailedError):
+        raise
     except Exception as error:  # damage can make any step of the reading fail, in any way
         raise InputError(
             f"Cannot resume from {path}, which is damaged or from a later version "
@@ -43,7 +53,7 @@ def restore(path: Path, owner: Any) -> None:
         ) from error
 
 
-def _checksum(state: bytes, blob: bytes | bytearray) -> bytes:
-    checksum = hashlib.sha256(state)
+def _checksum(tree: bytes, blob: bytes | bytearray) -> bytes:
+    checksum = hashlib.sha256(tree)
     checksum.update(blob)
     return checksum.digest()

@@ -18,11 +18,11 @@ import numpy as np
 from flwr.app import ArrayRecord
 from safetensors.numpy import save
 
-from sojourn import settings
-from sojourn.config import Config
+from sojourn.config import Config, settings
 from sojourn.errors import InputError
-from sojourn.files import as_text, write_atomically
-from sojourn.radio.cells import Floats
+from sojourn.numerics import Floats
+from sojourn.storage.files import as_text, write_atomically
+from sojourn.storage.state import State
 
 FORMAT = 1
 CONFIG, SUMMARY, CHECKPOINT = "config.toml", "summary.json", "checkpoint.safetensors"
@@ -65,8 +65,6 @@ def read_noised_counts(folder: Path) -> Floats | None:
 
 
 class RunFolder:
-    SAVED = ("_lengths", "_checksums")
-
     def __init__(self, path: Path) -> None:
         self.path = path
         # Of each file that a checkpoint counts on. What lies past its length is from a lost round.
@@ -96,7 +94,14 @@ class RunFolder:
         finally:
             os.close(handle)
 
-    def check_tables(self) -> None:
+    def state_dict(self) -> State:
+        return {"lengths": self._lengths, "checksums": self._checksums}
+
+    def load_state_dict(self, state: State) -> None:
+        self._lengths, self._checksums = state["lengths"], state["checksums"]
+        self._check_tables()
+
+    def _check_tables(self) -> None:
         """Raise unless the tables hold what they did when the restored checkpoint was written."""
         for name, length in self._lengths.items():
             path = self.path / name

@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from sojourn.strategies.dispatcher import log
+from sojourn.rounds.dispatch import log
 
 
 @contextlib.contextmanager

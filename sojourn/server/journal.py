@@ -1,19 +1,16 @@
 """What a run writes down as it goes: its tables, and the scene for the report's map."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from sojourn.config import Config
-from sojourn.fleet import UNLIMITED_STEPS, Beacons
-from sojourn.radio.cells import Ints
+from sojourn.numerics import Ints
+from sojourn.protocol.fleet import UNLIMITED_STEPS, Beacons, Fleet
+from sojourn.rounds.dispatch import Attempt
 from sojourn.server.folder import RunFolder
-from sojourn.strategies.dispatcher import Attempt
-
-if TYPE_CHECKING:
-    from sojourn.server.live_fleet import LiveFleet
-    from sojourn.simulation import MobileGrid
+from sojourn.storage.state import State
 
 ROUND_COLUMNS = (
     "round",
@@ -42,24 +39,21 @@ MAP_REACH = 2.5  # radii
 
 
 class Journal:
-    SAVED = ("_present", "_departures", "_scenes", "_stride", "_heard", "_sightings")
-
     def __init__(
         self,
         config: Config,
         folder: RunFolder,
-        grid: "MobileGrid | LiveFleet",
+        fleet: Fleet,
         metrics: Iterable[str],
     ) -> None:
-        self._config, self._folder, self._grid = config, folder, grid
+        self._config, self._folder, self._fleet = config, folder, fleet
         self._round_columns = list(dict.fromkeys([*ROUND_COLUMNS, *metrics]))
         self._present: set[int] = set()
         self._departures: list[dict[str, float]] = []
         self._scenes: list[tuple[float, Ints]] = []  # rows of vehicle, x and y
         self._stride, self._heard, self._sightings = 1, 0, 0
         self._board: Any = None
-        grid.ended_jobs = {}
-        grid.listen(self._hear)
+        fleet.listen(self._hear)
 
     def add_round(self, row: Mapping[str, Any], attempts: list[Attempt]) -> None:
         self._folder.append("attempts.csv", ATTEMPT_COLUMNS, map(self._row, attempts))
@@ -70,9 +64,9 @@ class Journal:
             self._log_to_tensorboard(row)
 
     def finish(self) -> None:
-        cells = self._grid.cells
+        cells = self._fleet.cells
         reach_m, streets, points = MAP_REACH * cells.radius_m, [], 0
-        for street_m in self._grid.streets():
+        for street_m in self._fleet.streets():
             if points < MOST_STREET_POINTS and cells.distances_m(street_m).min() < 2 * reach_m:
                 streets.append(street_m.round().astype(int).ravel().tolist())
                 points += len(street_m)
@@ -86,6 +80,21 @@ class Journal:
         self._folder.write_json("scene.json", scene)
         if self._board:
             self._board.close()
+
+    def state_dict(self) -> State:
+        return {
+            "present": self._present,
+            "departures": self._departures,
+            "scenes": self._scenes,
+            "stride": self._stride,
+            "heard": self._heard,
+            "sightings": self._sightings,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._present, self._departures = state["present"], state["departures"]
+        self._scenes, self._stride = state["scenes"], state["stride"]
+        self._heard, self._sightings = state["heard"], state["sightings"]
 
     def _hear(self, beacons: Beacons) -> None:
         present = set(beacons.node_id.tolist())
@@ -104,13 +113,10 @@ class Journal:
     def _row(self, attempt: Attempt) -> dict[str, Any]:
         row = vars(attempt) | {"bandwidth_hz": attempt.assignment.bandwidth_hz}
         row["steps"] = attempt.steps if attempt.steps < UNLIMITED_STEPS else None
-        if job := (self._grid.ended_jobs or {}).pop(str(attempt.message_id), None):
-            row |= {
-                "downloaded_s": job.downloaded_s,
-                "trained_s": job.trained_s,
-                "upload_s": job.upload_began_s,
-                "bytes": round(job.bits_moved / 8),
-                "energy_j": job.energy_j(self._config.fleet.compute_w),
+        if timing := attempt.timing:
+            row |= vars(timing) | {
+                "bytes": round(timing.bits / 8),
+                "energy_j": timing.energy_j(self._config.fleet.compute_w),
             }
         return row
 

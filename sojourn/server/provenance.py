@@ -13,12 +13,10 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from sojourn import plugins, recipes, settings
 from sojourn.client.workload import Workload
-from sojourn.config import Config
+from sojourn.config import Config, plugins, recipes, settings
 from sojourn.errors import InputError
 from sojourn.server.folder import INPUTS
-from sojourn.simulation.traffic import sources
 
 SUBJECTS = {
     "code": "code of its task or strategy",
@@ -35,14 +33,14 @@ class StaleRunError(InputError):
     """A run folder was made from other contents than its settings name now."""
 
 
-def digests(config: Config, workload: Workload) -> Digests:
-    """Take them before the workload's model has been trained."""
+def digests(config: Config, workload: Workload, traffic: str) -> Digests:
+    """Take them before the model is trained. `traffic` is the digest of the traffic's files."""
     values = settings.dump(config)
     references = filter(plugins.is_reference, (config.task.name, config.strategy.name))
     return {
         "code": _of_files(file for each in references for file in plugins.source_files(each)),
         "data": hashlib.sha256(workload.digest()).hexdigest(),
-        "traffic": _of_files([config.roadside.table], sources.digest(config)),
+        "traffic": _of_files([config.roadside.table], traffic),
         "policies": _of_files(str(values[key]) for key in _POLICY_KEYS),
     }
 

@@ -1,4 +1,4 @@
-"""The round loop, on whichever Grid does the real work."""
+"""A run: its rounds, tests, checkpoints and files, on any Fleet."""
 
 import contextlib
 import gc
@@ -8,22 +8,25 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
-from sojourn import settings
 from sojourn.client.loaded import forget_workload, keep_workload
 from sojourn.client.process import keep_freed_memory
-from sojourn.config import Config
+from sojourn.client.workload import Workload
+from sojourn.config import Config, settings
+from sojourn.config.recipes import noise_is_secret
 from sojourn.errors import InputError, RunFailedError
-from sojourn.fleet import Outcome
+from sojourn.numerics import Floats, Ints
 from sojourn.privacy.keys import Roster
-from sojourn.radio.cells import Ints
-from sojourn.recipes import noise_is_secret
-from sojourn.server import assembly, checkpoint, provenance, unused_settings
-from sojourn.server.divergence import Divergence
+from sojourn.protocol.fleet import Fleet, Outcome
+from sojourn.rounds.dispatch import log
+from sojourn.rounds.round import RoundStrategy
+from sojourn.rounds.stopping import Divergence, EarlyStopping
+from sojourn.scheduler.policies.networks import one_thread
+from sojourn.server import checkpoint, factory, provenance, unused_settings
 from sojourn.server.folder import (
     CHECKPOINT,
     CONFIG,
@@ -38,14 +41,8 @@ from sojourn.server.interruption import deferred_interrupt
 from sojourn.server.journal import Journal
 from sojourn.server.summary import Summary
 from sojourn.server.unused_settings import NO_CHANGES, Changes
-from sojourn.strategies import EarlyStopping
-from sojourn.strategies.dispatcher import log
+from sojourn.storage.state import State
 from sojourn.tasks.state import load_arrays, to_arrays
-from sojourn.threads import one_thread
-
-if TYPE_CHECKING:
-    from sojourn.server.live_fleet import LiveFleet
-    from sojourn.simulation import MobileGrid
 
 TIMEOUT_S = 3600.0  # for an asynchronous buffer to fill
 
@@ -55,23 +52,11 @@ OnRound = Callable[[Mapping[str, Any]], None]
 class Run(ABC):
     """Making one checks every setting and loads the task, before anything is started."""
 
-    PROGRESS = (
-        "_arrays",
-        "_scores",
-        "_rounds",
-        "_earlier_wall_s",
-        "_last_failure",
-        "_early_stopping",
-        "_divergence",
-        "digests",
-    )
     IS_SIMULATED: ClassVar[bool]
     WEIGHT_HEADROOM = 1  # a masked update may weigh this many times the task's largest share
 
-    _grid: "MobileGrid | LiveFleet"
-
     def __init__(self, config: Config, resume: bool = False, changes: Changes = NO_CHANGES) -> None:
-        self._began_s, self._earlier_wall_s = time.perf_counter(), 0.0
+        self._began_s = time.perf_counter()
         self._resumes, counts = resume and Path(config.out, CONFIG).is_file(), None
         if self._resumes:
             # The run goes on with the kind of noise that it began with.
@@ -82,17 +67,17 @@ class Run(ABC):
             check_free(config.out)
         if config.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise InputError("tensorboard=true needs: pip install tensorboard")
-        self.workload = assembly.load_workload(config, counts)
+        self.workload = self._load_workload(config, counts)
         keep_workload(self.workload)
         config = self.config = settings.load(config, {"fleet.size": len(self.workload.examples)})
         world, roster = self._enrol()
-        self._world = assembly.with_deadline(world, self.workload)
-        self._inner = assembly.build_strategy(self._world)
-        self._strategy = assembly.protect(
-            self._inner, self.workload, self._world, roster, self.WEIGHT_HEADROOM
+        self._world = factory.with_deadline(world, self.workload)
+        self._rule = factory.build_strategy(self._world)
+        self._strategy = factory.protect(
+            self._rule, self.workload, self._world, roster, self.WEIGHT_HEADROOM
         )
-        self._unused = unused_settings.find(config, self.workload, self._inner)
-        self.digests = provenance.digests(config, self.workload)
+        self._unused = unused_settings.find(config, self.workload, self._rule)
+        self.digests = provenance.digests(config, self.workload, self._traffic_digest())
         if self._resumes:
             check_same(config, self._unused)
             provenance.check_folder(config, self.digests)
@@ -126,13 +111,13 @@ class Run(ABC):
             gc.collect()  # or an earlier run's cycles would be frozen too, and never freed
             gc.freeze()  # torch's objects alone take a full collection 70 ms
             stack.callback(gc.unfreeze)
-            grid = self._grid = self._open(workers, stack)
-            self._strategy.bind(grid, max(TIMEOUT_S, assembly.deadline_s(self._world)))
+            fleet = self._fleet = self._open(workers, stack)
+            self._strategy.bind(fleet, max(TIMEOUT_S, factory.deadline_s(self._world)))
             try:
                 self._folder = stack.enter_context(RunFolder.claim(config, self._resumes))
-                self._journal = Journal(config, self._folder, grid, self.workload.metrics)
-                if self._resumes and (self._folder.path / CHECKPOINT).is_file():
-                    self._restore()
+                self._journal = Journal(config, self._folder, fleet, self.workload.metrics)
+                if self._resumes and (saved := self._folder.path / CHECKPOINT).is_file():
+                    checkpoint.restore(saved, self.load_state_dict)
                 else:
                     self._record_inputs()
                 (self._folder.path / SUMMARY).unlink(missing_ok=True)
@@ -145,15 +130,19 @@ class Run(ABC):
         return summary.checked()
 
     @abstractmethod
+    def _load_workload(self, config: Config, noised_counts: Floats | None) -> Workload: ...
+
+    def _traffic_digest(self) -> str:
+        """Real traffic is read from no file."""
+        return ""
+
+    @abstractmethod
     def _enrol(self) -> tuple[Config, Roster | None]:
         """The settings of the world in which its nodes move, and their roster."""
 
     @abstractmethod
-    def _open(self, workers: Grid, stack: contextlib.ExitStack) -> "MobileGrid | LiveFleet": ...
-
-    @abstractmethod
-    def _catch_up(self) -> None:
-        """After a checkpoint has been restored."""
+    def _open(self, workers: Grid, stack: contextlib.ExitStack) -> Fleet:
+        """Return the fleet, with whatever must end after the run left on the stack."""
 
     @abstractmethod
     def _steps_left(self) -> Ints:
@@ -168,18 +157,45 @@ class Run(ABC):
         if self.IS_SIMULATED and self.workload.noised_counts is not None:
             self._folder.write_noised_counts(self.workload.noised_counts)
 
-    def _restore(self) -> None:
-        # The checkpoint has the plain digests, which hold on a machine without the cache's key.
-        present, names = self.digests, set(self._arrays)
-        checkpoint.restore(self._folder.path / CHECKPOINT, self)
-        provenance.check(str(self._folder.path), self.digests, present)
-        if odd := sorted(names ^ set(self._arrays)):
+    def state_dict(self) -> State:
+        return {
+            "arrays": self._arrays,
+            "scores": self._scores,
+            "rounds": self._rounds,
+            "wall_s": self._wall_s(),
+            "last_failure": self._last_failure,
+            # These are not keyed, so they hold on a machine without the cache's key too.
+            "digests": self.digests,
+            "early_stopping": self._early_stopping and self._early_stopping.state_dict(),
+            "divergence": self._divergence.state_dict(),
+            "strategy": self._saved_strategy.state_dict(),
+            "fleet": self._fleet.state_dict(),
+            "journal": self._journal.state_dict(),
+            "folder": self._folder.state_dict(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        provenance.check(str(self._folder.path), state["digests"], self.digests)
+        if odd := sorted(set(state["arrays"]) ^ set(self._arrays)):
             raise InputError(
                 f"The model of {self._folder.path} differs from the task's in the array "
                 f"{odd[0]!r}. Start the run again in another --out."
             )
-        self._folder.check_tables()
-        self._catch_up()
+        self._folder.load_state_dict(state["folder"])
+        self._arrays, self._scores = state["arrays"], state["scores"]
+        self._rounds, self._last_failure = state["rounds"], state["last_failure"]
+        self._began_s = time.perf_counter() - state["wall_s"]
+        if self._early_stopping:
+            self._early_stopping.load_state_dict(state["early_stopping"])
+        if state["divergence"]:
+            self._divergence.load_state_dict(state["divergence"])
+        self._saved_strategy.load_state_dict(state["strategy"])
+        self._fleet.load_state_dict(state["fleet"])
+        self._journal.load_state_dict(state["journal"])
+
+    @property
+    def _saved_strategy(self) -> RoundStrategy:
+        return self._strategy
 
     def _loop(self, on_round: OnRound | None) -> str:
         saved_s = time.perf_counter()
@@ -202,13 +218,13 @@ class Run(ABC):
     def _round(self) -> tuple[dict[str, Any], str | None]:
         config, strategy, dispatcher = self.config, self._strategy, self._strategy.dispatcher
         number = self._rounds = self._rounds + 1
-        began_s = self._grid.now()
+        began_s = self._fleet.now()
         self._fit_deadline()
         with one_thread():
-            arrays, _ = strategy.train_round(number, self._arrays, ConfigRecord(), self._grid)
+            arrays, _ = strategy.train_round(number, self._arrays, ConfigRecord(), self._fleet)
         if arrays is not None:
             self._arrays, self._scores = arrays, None
-        stop_reason = self._stop_reason(arrays is not None, self._grid.now() > began_s)
+        stop_reason = self._stop_reason(arrays is not None, self._fleet.now() > began_s)
         due = stop_reason or (config.evaluate_every and number % config.evaluate_every == 0)
         loss = self._test()["loss"] if due else None
         self._diverged_by = self._divergence.cause(dispatcher.finished, loss, bool(stop_reason))
@@ -220,9 +236,9 @@ class Run(ABC):
         row = {
             **(self._test() if due or stop_reason else {}),
             "round": number,
-            "virtual_s": self._grid.now(),
+            "virtual_s": self._fleet.now(),
             "wall_s": self._wall_s(),
-            "scheduled": len(dispatcher.enlisted),
+            "scheduled": len(dispatcher.selected),
             "delivered": sum(a.outcome is Outcome.DELIVERED for a in dispatcher.finished),
             **({"private_steps": self._private_steps()} if self._budget else {}),
         }
@@ -231,18 +247,18 @@ class Run(ABC):
 
     def _fit_deadline(self) -> None:
         """On a thin road, a masked round needs time for enough vehicles to come by."""
-        masks, short_s = self.config.secure_aggregation, assembly.deadline_s(self._world)
+        masks, short_s = self.config.secure_aggregation, factory.deadline_s(self._world)
         if masks.enabled and self.config.round.deadline is None:
-            is_thin = len(self._grid.statuses()) < 2 * masks.min_cohort
-            self._inner.deadline_s = max(short_s, assembly.LONGEST_S) if is_thin else short_s
+            is_thin = len(self._fleet.statuses()) < 2 * masks.min_cohort
+            self._rule.deadline_s = max(short_s, factory.LONGEST_S) if is_thin else short_s
 
     def _stop_reason(self, model_changed: bool, time_passed: bool) -> str | None:
-        if self._grid.ended:
-            return self._grid.ended
+        if self._fleet.ended:
+            return self._fleet.ended
         if (until_s := self.config.until_s) is None:
             if self._rounds == self.config.rounds:
                 return "completed"
-        elif self._grid.now() >= until_s:
+        elif self._fleet.now() >= until_s:
             return "time-limit"
         stopping = self._early_stopping
         if model_changed and stopping and stopping.should_stop(self._evaluate(on_validation=True)):
@@ -257,9 +273,9 @@ class Run(ABC):
         if not self._budget or self._strategy.dispatcher.unsettled:
             return False
         needed = int(self.workload.full_steps.max())  # under DP, the same for all
-        if self._inner.keeps_partial_work:
+        if self._rule.keeps_partial_work:
             needed = min(needed, self.config.scheduler.least_steps)
-        return int((self._steps_left() >= needed).sum()) < self._inner.least_cohort
+        return int((self._steps_left() >= needed).sum()) < self._rule.min_cohort
 
     def _private_steps(self) -> int:
         """Of the vehicle that has spent the most."""
@@ -276,41 +292,40 @@ class Run(ABC):
         return self.workload.evaluate(on_validation)
 
     def _wall_s(self) -> float:
-        return self._earlier_wall_s + time.perf_counter() - self._began_s
+        return time.perf_counter() - self._began_s
 
     def _checkpoint(self) -> None:
-        self._earlier_wall_s, self._began_s = self._wall_s(), time.perf_counter()
         self._folder.flush()
-        checkpoint.write(self._folder.path / CHECKPOINT, self)
+        checkpoint.write(self._folder.path / CHECKPOINT, self.state_dict())
 
     def _applied(self) -> dict[str, float]:
         """Where the strategy could not take the recipe as it is, so that a comparison shows it."""
         applied = {}
         if "strategy.server-momentum" in self._unused:
             applied["strategy.server-momentum"] = 0.0
-        if not (self._inner.keeps_partial_work or "round.deadline" in self._unused):
-            applied["round.deadline"] = self.config.round.deadline or assembly.LONGEST_S
+        if not (self._rule.keeps_partial_work or "round.deadline" in self._unused):
+            applied["round.deadline"] = self.config.round.deadline or factory.LONGEST_S
         return applied
 
     def _finish(self, stop_reason: str) -> Summary:
         dispatcher, folder, budget = self._strategy.dispatcher, self._folder, self._budget
         outcomes, scores = +dispatcher.outcomes, self._test()
-        if not dispatcher.turns:
-            self._last_failure = getattr(self._inner.recruiter.scheduler, "complaint", "")
+        if not dispatcher.dispatched:
+            self._last_failure = getattr(self._rule.selector.scheduler, "complaint", "")
         summary = Summary(
             folder=folder.path,
             rounds=self._rounds,
             accuracy=scores.get("accuracy"),
             loss=scores.get("loss"),
             metrics={name: scores.get(name) for name in self.workload.metrics},
-            virtual_s=self._grid.now(),
+            virtual_s=self._fleet.now(),
             wall_s=self._wall_s(),
-            scheduled=dispatcher.turns,
+            scheduled=dispatcher.dispatched,
             delivered=outcomes[Outcome.DELIVERED],
             outcomes={str(outcome): count for outcome, count in sorted(outcomes.items())},
             epsilon=self._epsilon(),
             budget=vars(budget) if budget else None,
-            scheduler_fallbacks=getattr(self._inner.recruiter.scheduler, "fallbacks", []),
+            scheduler_fallbacks=getattr(self._rule.selector.scheduler, "fallbacks", []),
             last_failure=self._last_failure,
             stop_reason=stop_reason,
             seeded_noise=bool(self.IS_SIMULATED and budget and not noise_is_secret(self.config)),

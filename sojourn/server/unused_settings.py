@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from sojourn import settings, strategies
+from sojourn import strategies
 from sojourn.client.supervised import Supervised
 from sojourn.client.workload import Workload
-from sojourn.config import Config
+from sojourn.config import Config, settings
 from sojourn.errors import InputError
-from sojourn.strategies.averaging import Averaging
-from sojourn.strategies.scheduled import Scheduled
+from sojourn.rounds.round import Rule
+from sojourn.strategies.flower_adapter import FlowerAdapter
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Changes:
 NO_CHANGES = Changes()
 
 
-def find(config: Config, workload: Workload, strategy: Scheduled) -> dict[str, tuple[str, str]]:
+def find(config: Config, workload: Workload, strategy: Rule) -> dict[str, tuple[str, str]]:
     """Map each key that has no effect to the key that switches it off, and to the reason."""
     found: dict[str, tuple[str, str]] = {}
     for switch, reason, names in _rules(config, workload, strategy):
@@ -49,9 +49,7 @@ def check(config: Config, unused: dict[str, tuple[str, str]], changes: Changes) 
     return settings.load(config, dict.fromkeys(wasted, settings.AUTO))
 
 
-def _rules(
-    config: Config, workload: Workload, strategy: Scheduled
-) -> Iterator[tuple[str, str, str]]:
+def _rules(config: Config, workload: Workload, strategy: Rule) -> Iterator[tuple[str, str, str]]:
     """Each rule is a switch, a reason, and the beginnings of the keys that it switches off."""
     yield "", "it times another app's nodes on a MobileGrid", "fleet.assumed-examples"
     if isinstance(workload, Supervised):
@@ -66,7 +64,7 @@ def _rules(
         yield "strategy.name", "only `avfl` takes it", "strategy.amplification strategy.max-alpha"
     elif strategy.amplification == "none":
         yield "strategy.amplification", "strategy.amplification is none", "strategy.max-alpha"
-    if not isinstance(strategy, Averaging):
+    if isinstance(strategy, FlowerAdapter):
         yield "strategy.name", f"{strategy.name} runs as it is written", "strategy.server-momentum"
 
     scheduler = config.scheduler.name.lower()
@@ -96,7 +94,7 @@ def _rules(
 
 
 def _task_rules(
-    config: Config, workload: Supervised, strategy: Scheduled
+    config: Config, workload: Supervised, strategy: Rule
 ) -> Iterator[tuple[str, str, str]]:
     if config.task.partition == "iid":
         yield "task.partition", "task.partition is iid", "task.dirichlet-alpha"

@@ -12,19 +12,32 @@ import numpy as np
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
-from sojourn import masked_round, records, settings
+from sojourn.config import settings
 from sojourn.errors import RunFailedError
-from sojourn.fleet import Assignment, Beacons, Ending, Fleet, Outcome, VehicleStatus
-from sojourn.flower_internals import LocalGrid, set_message_id
+from sojourn.numerics import Floats
+from sojourn.protocol import masked_round, records
+from sojourn.protocol.fleet import (
+    Assignment,
+    Beacons,
+    Ending,
+    Fleet,
+    Outcome,
+    Timing,
+    VehicleStatus,
+    split_off,
+)
+from sojourn.protocol.flower_internals import LocalGrid, set_message_id
+from sojourn.protocol.records import bits
 from sojourn.radio.cells import Cells
+from sojourn.radio.hardware import Hardware
 from sojourn.simulation import placement
-from sojourn.simulation.foreign import ForeignOwners
-from sojourn.simulation.hardware import Hardware
-from sojourn.simulation.owners import Owners, Work, bits
+from sojourn.simulation.backends.backend import Owners, Work
+from sojourn.simulation.backends.external import ForeignOwners
 from sojourn.simulation.road import Road
 from sojourn.simulation.timeline import Job, Timeline
 from sojourn.simulation.traffic.frames import Frame, Traffic
 from sojourn.simulation.traffic.sources import CAR_PARK_M, open_traffic
+from sojourn.storage.state import State
 
 PATIENCE_S = 3600.0  # for enough vehicles, where the traffic never ends
 FLOWER_SLEEP_S = 1.0
@@ -44,8 +57,6 @@ class MobileGrid(LocalGrid, Fleet):
     stationary: how many of the nodes stand beside the road, as helpers for SecureAggregation.
     owners: by default, each node of `grid` is one vehicle.
     """
-
-    SAVED = ("_timeline", "_serial", "_work", "_answered", "_endings", "ended_jobs")
 
     virtual = True
 
@@ -85,9 +96,8 @@ class MobileGrid(LocalGrid, Fleet):
         edge_gain = self._timeline.channel.planning_gain(edge_m)
         self.hardware = Hardware.draw(config, self.size, edge_gain)
         self.band_hz, self.overhead_s = self._timeline.band_hz, config.radio.overhead_s
-        self.ended_jobs: dict[str, Job] | None = None  # make it a dictionary to have them kept
         self.beacon_s = traffic.step_s
-        self.streets = traffic.streets
+        self._streets = traffic.streets
         self._serial = 0
         self._work: dict[str, Work] = {}  # of the messages under way
         self._answered: dict[str, None] = {}  # and not yet pulled
@@ -112,27 +122,39 @@ class MobileGrid(LocalGrid, Fleet):
             time_s = self.now() + self._patience_s
         for job in self._timeline.advance(min(time_s, self._until_s)):
             del self._work[job.id]
-            self._keep(job)
             if job.outcome is Outcome.DELIVERED:
                 self._answered[job.id] = None
             else:
                 self._owners.abandon(job.id, job.downloaded_s is not None)
-            self._endings.append(Ending(job.id, job.outcome or Outcome.FAILED, job.end_s))
+            outcome = job.outcome or Outcome.FAILED
+            self._endings.append(Ending(job.id, outcome, job.end_s, job.timing()))
         if self._road.ended:
             self.ended = "traffic-ended"
         elif self.now() >= self._until_s:
             self.ended = "time-limit"
 
-    def catch_up(self) -> None:
-        """Bring the road to a restored clock. Traffic is repeatable, so it is never saved."""
+    def streets(self) -> Iterable[Floats]:
+        return self._streets()
+
+    def state_dict(self) -> State:
+        return {
+            "timeline": self._timeline.state_dict(),
+            "serial": self._serial,
+            "work": {message_id: vars(work) for message_id, work in self._work.items()},
+            "answered": list(self._answered),
+            "endings": [ending.state_dict() for ending in self._endings],
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._timeline.load_state_dict(state["timeline"])
+        self._serial, self._answered = state["serial"], dict.fromkeys(state["answered"])
+        self._work = {message_id: Work(**work) for message_id, work in state["work"].items()}
+        self._endings = list(map(Ending.from_state_dict, state["endings"]))
+        # Traffic repeats, so it is never saved. It is played up to the clock, unheard.
         listeners, self._road.listeners = self._road.listeners, []
         while self._road.next_frame_s <= self.now():
             self._road.advance()
         self._road.listeners = listeners
-
-    def _keep(self, job: Job) -> None:
-        if self.ended_jobs is not None:
-            self.ended_jobs[job.id] = job
 
     def listen(self, hear: Callable[[Beacons], None]) -> None:
         road, node_ids = self._road, self._owners.node_ids
@@ -247,22 +269,23 @@ class MobileGrid(LocalGrid, Fleet):
         while self.now() < deadline_s and not self.ended and any(i in self._work for i in ids):
             self.wait_until(deadline_s)
         replies = self.pull_messages(ids)
-        self.recall(ids)
+        self.cancel(ids)
         self.wait_for_vehicles(self._min_vehicles)
         return replies
 
-    def recall(self, message_ids: Iterable[str]) -> None:
-        recalled = dict.fromkeys(message_ids)
-        self._endings = [ending for ending in self._endings if ending.message_id not in recalled]
-        for message_id in recalled:
+    def cancel(self, message_ids: Iterable[str]) -> dict[str, Timing]:
+        cancelled = dict.fromkeys(message_ids)
+        timings = split_off(self._endings, cancelled)
+        for message_id in cancelled:
             if self._work.pop(message_id, None):
                 job = self._timeline.jobs.pop(message_id)
                 job.end_s = self.now()
-                self._keep(job)
+                timings[message_id] = job.timing()
                 self._owners.abandon(message_id, job.downloaded_s is not None)
             elif message_id in self._answered:
                 del self._answered[message_id]
                 self._owners.abandon(message_id, began_training=True)
+        return timings
 
     def stationary(self) -> list[int]:
         return self._owners.stationary

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from sojourn.config import RoadsideSettings
+from sojourn.config.keys import RoadsideSettings
 from sojourn.errors import InputError
-from sojourn.radio.cells import Cells, Floats
+from sojourn.numerics import Floats
+from sojourn.radio.cells import Cells
 from sojourn.simulation.traffic.frames import Frame, Traffic
 
 SURVEY_S = 300.0

@@ -7,11 +7,11 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from pettingzoo import ParallelEnv
 
-from sojourn import settings
+from sojourn.config import settings
+from sojourn.config.recipes import RADIO_TASK
 from sojourn.radio.edge import EdgeNetwork, Observation, Seen
 from sojourn.radio.episodes import EPISODE_SLOTS
 from sojourn.radio.noma import SILENT, Allocation
-from sojourn.recipes import RADIO_TASK
 from sojourn.simulation.radio_scenario import load_scenario
 
 Infos = dict[str, dict[str, Any]]

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sojourn import settings
-from sojourn.config import Config
+from sojourn.config import Config, settings
 from sojourn.errors import InputError
-from sojourn.radio.cells import Cells, Floats, Ints
+from sojourn.numerics import Floats, Ints, stream
+from sojourn.radio.cells import Cells
 from sojourn.radio.channel import Channel
 from sojourn.radio.edge import SLOT_S, Coverage, Weights, World
 from sojourn.radio.episodes import EPISODE_SLOTS, Scenario
-from sojourn.seeds import stream
 from sojourn.simulation import placement
 from sojourn.simulation.traffic.frames import Frame
 from sojourn.simulation.traffic.sources import open_traffic

@@ -10,15 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from sojourn.config import RadioSettings
-from sojourn.fleet import Outcome
+from sojourn.config.keys import RadioSettings
+from sojourn.numerics import Floats, Ints
+from sojourn.protocol.fleet import Outcome, Timing
 from sojourn.radio import ofdma
-from sojourn.radio.cells import Floats, Ints
 from sojourn.radio.channel import Channel, uniforms, watts
 from sojourn.radio.heuristic import Heuristic
 from sojourn.radio.noma import Receiver
 from sojourn.radio.noma_uploads import NomaUploads
 from sojourn.simulation.road import Road
+from sojourn.storage.state import State
 
 TICK_S = 0.1  # a fading block
 # As in a 3GPP radio link failure, a link is given up after a second of very poor signal.
@@ -48,19 +49,16 @@ class Job:
     outcome: Outcome | None = None
     end_s: float = math.inf
 
-    @property
-    def trained_s(self) -> float | None:
-        """When its computing ended, or was cut off."""
-        return self.downloaded_s and min(self.downloaded_s + self.compute_s, self.end_s)
-
-    def energy_j(self, compute_w: float) -> float:
-        computed_s = (self.trained_s or 0.0) - (self.downloaded_s or 0.0)
-        return compute_w * computed_s + self.power_w * self.sent_s
-
-    @property
-    def bits_moved(self) -> float:
-        whole = self.download_bits + (0 if self.downloaded_s is None else self.upload_bits)
-        return whole - max(self.bits_left, 0)
+    def timing(self) -> Timing:
+        """Return how far the job has got by its end."""
+        whole_bits = self.download_bits + (0 if self.downloaded_s is None else self.upload_bits)
+        return Timing(
+            downloaded_s=self.downloaded_s,
+            trained_s=self.downloaded_s and min(self.downloaded_s + self.compute_s, self.end_s),
+            upload_s=self.upload_began_s,
+            bits=whole_bits - max(self.bits_left, 0),
+            radio_j=self.power_w * self.sent_s,
+        )
 
 
 @dataclass(frozen=True)
@@ -79,14 +77,12 @@ def _noma_uploads(radio: RadioSettings) -> NomaUploads:
     receiver = Receiver(least_sinr=2**OUTAGE_BITS_PER_HZ_S - 1)  # as patient as with OFDMA
     if not radio.policy:
         return NomaUploads(radio.sub_channels, Heuristic, receiver)
-    from sojourn.tasks.agents import files  # loads torch
+    from sojourn.tasks.radio import files  # loads torch
 
     return NomaUploads(radio.sub_channels, files.load(Path(radio.policy)).policy, receiver)
 
 
 class Timeline:
-    SAVED = ("now_s", "jobs")
-
     def __init__(self, road: Road, radio: RadioSettings, seed: int) -> None:
         self.road, self.radio = road, radio
         self.channel = Channel(
@@ -100,6 +96,13 @@ class Timeline:
         self._noma = _noma_uploads(radio) if radio.access == "noma" else None
         self._air: _Air | None = None
         self._ended: list[Job] = []
+
+    def state_dict(self) -> State:
+        return {"now_s": self.now_s, "jobs": {name: vars(job) for name, job in self.jobs.items()}}
+
+    def load_state_dict(self, state: State) -> None:
+        self.now_s = state["now_s"]
+        self.jobs = {name: Job(**job) for name, job in state["jobs"].items()}
 
     def start(self, job: Job) -> None:
         job.resume_s, job.bits_left = self.now_s + self.radio.overhead_s, job.download_bits

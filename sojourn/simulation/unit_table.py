@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from sojourn.errors import InputError
-from sojourn.radio.cells import Floats
+from sojourn.numerics import Floats
 from sojourn.simulation.traffic.frames import Traffic
 from sojourn.simulation.traffic.traces import spelling
 from sojourn.simulation.traffic.traces.fixes import scratch_database

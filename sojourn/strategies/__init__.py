@@ -1,14 +1,17 @@
 """Flower strategies. Importing them starts nothing, and needs neither SUMO, Ray nor torch."""
 
+from sojourn.protocol.weighting import Weighting
+from sojourn.rounds.round import Rule
+from sojourn.rounds.selection import Growth
+from sojourn.rounds.stopping import EarlyStopping
+from sojourn.rounds.updates import Update, weighted_mean
 from sojourn.strategies.avfl import AVFL
 from sojourn.strategies.dhm import DHM
-from sojourn.strategies.early_stopping import EarlyStopping
 from sojourn.strategies.fadas import FADAS
 from sojourn.strategies.fedasync import FedAsync
 from sojourn.strategies.fedavg import FedAvg
 from sojourn.strategies.fedbuff import FedBuff
 from sojourn.strategies.fednova import FedNova
-from sojourn.strategies.growth import Growth
 from sojourn.strategies.port import Port
 from sojourn.strategies.ruan import Ruan
 from sojourn.strategies.secure_aggregation import SecureAggregation
@@ -25,5 +28,9 @@ __all__ = [
     "Growth",
     "Port",
     "Ruan",
+    "Rule",
     "SecureAggregation",
+    "Update",
+    "Weighting",
+    "weighted_mean",
 ]

@@ -5,16 +5,13 @@ would have given: w += Σ n·α·Δ / Σ n over the arrivals.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any, get_args
 
-from sojourn.strategies.averaging import Averaging
-from sojourn.strategies.updates import Update, WeightedSum
-from sojourn.weighting import Amplification, Weighting
-from sojourn.weights import Vector
+from sojourn.protocol.weighting import Amplification, Weighting
+from sojourn.rounds.round import Rule
 
 
-class AVFL(Averaging):
+class AVFL(Rule):
     """Reads each reply's `num-steps` metric. Without one, it equals FedAvg.
 
     amplification: α for a node that did 1/β of its steps: `none` (1), `sqrt` (√β), `full` (β),
@@ -40,13 +37,3 @@ class AVFL(Averaging):
 
     def weighting(self) -> Weighting:
         return Weighting(amplification=self.amplification, max_alpha=self.max_alpha)
-
-    def change(self, updates: Iterator[Update]) -> Vector:
-        total, rule = WeightedSum(self.layout.parameter_count), self.weighting()
-        for update in updates:
-            attempt = update.attempt
-            attempt.alpha = rule.alpha(
-                update.steps, update.full_steps, attempt.assignment.alpha_cap
-            )
-            total.add(update.delta, update.examples, gain=attempt.alpha)
-        return total.mean()

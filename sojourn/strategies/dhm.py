@@ -1,18 +1,15 @@
 """FedHeRM's dynamic heterogeneity measure: w += Σ s·Δ / Σ s."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from sojourn import records
-from sojourn.strategies.averaging import Averaging
-from sojourn.strategies.updates import Reply, Update, WeightedSum, positive
-from sojourn.weighting import LEAST_SCORE, HeterogeneityMeasure, Weighting
-from sojourn.weights import Vector
+from sojourn.protocol.weighting import HeterogeneityMeasure, Weighting
+from sojourn.rounds.round import Rule
 
 
-class DHM(Averaging):
+class DHM(Rule):
     """Weighs by the score that `sojourn.client.dhm_mod` adds to a reply.
 
     A reply without a score gets the one term that the server can work out, the update's norm.
@@ -38,19 +35,11 @@ class DHM(Averaging):
             raise ValueError(f"norm_scale must be positive, but is {norm_scale}")
         used = (use_norm, use_similarity, use_performance)
         weights = np.multiply(HeterogeneityMeasure.term_weights, used)
-        self.measure = HeterogeneityMeasure(norm_scale, tuple(weights), tuple(reference))
+        measure = HeterogeneityMeasure(norm_scale, tuple(weights), tuple(reference))
+        self._config = measure.to_config()
 
     def node_config(self) -> dict[str, Any]:
-        return self.measure.to_config()
-
-    def check(self, reply: Reply) -> None:
-        positive(reply.metrics, records.DHM_SCORE, LEAST_SCORE, 1)
+        return self._config
 
     def weighting(self) -> Weighting:
-        return Weighting(by="score", measure=self.measure.to_config()["dhm"])
-
-    def change(self, updates: Iterator[Update]) -> Vector:
-        total = WeightedSum(self.layout.parameter_count)
-        for update in updates:
-            total.add(update.delta, self.measure.score_of(update.metrics, update.delta))
-        return total.mean()
+        return Weighting(by="score", measure=self._config["dhm"])

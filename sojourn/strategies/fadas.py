@@ -1,18 +1,19 @@
 """FADAS (Wang et al., 2024): AMSGrad on the buffer's mean update, slowed by its worst delay."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from sojourn.strategies.asynchronous import Asynchronous
-from sojourn.strategies.updates import Update, WeightedSum
-from sojourn.weighting import Weighting
-from sojourn.weights import Vector
+from sojourn.protocol.weighting import Weighting
+from sojourn.protocol.weights import Vector
+from sojourn.rounds.round import Rule
+from sojourn.rounds.updates import Update, weighted_mean
 
 
-class FADAS(Asynchronous):
+class FADAS(Rule):
     needs_only_the_mean = True
+    keeps_partial_work = False
     default_buffer_size = 5
 
     def __init__(
@@ -33,12 +34,9 @@ class FADAS(Asynchronous):
     def weighting(self) -> Weighting:
         return Weighting(by="reports")
 
-    def change(self, updates: Iterator[Update]) -> Vector:
-        total, delay = WeightedSum(self.layout.parameter_count), 0
-        for update in updates:
-            total.add(update.delta, update.attempt.reports)
-            delay = max(delay, update.staleness)
-        delta, memory = total.mean(), self.memory
+    def change(self, updates: Sequence[Update]) -> Vector:
+        delta, memory = weighted_mean(updates), self.memory
+        delay = max(update.staleness for update in updates)
         memory["mean"] = self.beta_1 * memory["mean"] + (1 - self.beta_1) * delta
         memory["square"] = self.beta_2 * memory["square"] + (1 - self.beta_2) * delta**2
         memory["largest_square"] = np.maximum(memory["largest_square"], memory["square"])

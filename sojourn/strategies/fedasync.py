@@ -1,21 +1,22 @@
 """FedAsync (Xie et al., 2019): each reply is mixed in as it arrives, less so when stale."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
-from sojourn import records
-from sojourn.strategies.asynchronous import Asynchronous
-from sojourn.strategies.updates import Update
-from sojourn.weights import Vector
+from sojourn.protocol import records
+from sojourn.protocol.weights import Vector
+from sojourn.rounds.round import Rule
+from sojourn.rounds.updates import Update
 
 
-class FedAsync(Asynchronous):
+class FedAsync(Rule):
     """w = (1 − a)·w + a·wᵢ, with a = mixing·(1 + τ)^−exponent.
 
     hinge: if given, a = mixing up to this staleness, then mixing / (hinge_slope·(τ − hinge) + 1).
     proximal_mu: sent to the nodes as `proximal-mu`, as FedProx does.
     """
 
+    keeps_partial_work = False
     default_buffer_size = 1
 
     def __init__(
@@ -36,7 +37,7 @@ class FedAsync(Asynchronous):
     def node_config(self) -> dict[str, Any]:
         return {records.PROXIMAL_MU: self.proximal_mu}
 
-    def change(self, updates: Iterator[Update]) -> Vector:
+    def change(self, updates: Sequence[Update]) -> Vector:
         mixed = current = self.round.weights.parameters
         for update in updates:
             mixed = mixed + self._share(update.staleness) * (update.base + update.delta - mixed)

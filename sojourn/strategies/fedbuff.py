@@ -1,16 +1,19 @@
 """FedBuff (Nguyen et al., 2022): w += (η/K)·Σ Δ/√(1 + τ)."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
-from sojourn.strategies.asynchronous import Asynchronous
-from sojourn.strategies.updates import Update, WeightedSum
-from sojourn.weighting import Weighting
-from sojourn.weights import Vector
+import numpy as np
+
+from sojourn.protocol.weighting import Weighting
+from sojourn.protocol.weights import Vector
+from sojourn.rounds.round import Rule
+from sojourn.rounds.updates import Update
 
 
-class FedBuff(Asynchronous):
+class FedBuff(Rule):
     needs_only_the_mean = True
+    keeps_partial_work = False
     default_buffer_size = 10
 
     def __init__(self, *args: Any, server_learning_rate: float = 1.0, **kwargs: Any) -> None:
@@ -20,8 +23,6 @@ class FedBuff(Asynchronous):
     def weighting(self) -> Weighting:
         return Weighting(by="reports")
 
-    def change(self, updates: Iterator[Update]) -> Vector:
-        total = WeightedSum(self.layout.parameter_count)
-        for update in updates:
-            total.add(update.delta, update.attempt.reports / (1 + update.staleness) ** 0.5)
-        return total.total * (self.server_learning_rate / self.buffer_size)
+    def change(self, updates: Sequence[Update]) -> Vector:
+        discounted = sum(update.total / (1 + update.staleness) ** 0.5 for update in updates)
+        return np.asarray(discounted * (self.server_learning_rate / (self.buffer_size or 1)))

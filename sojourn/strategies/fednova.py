@@ -1,15 +1,17 @@
 """FedNova (Wang et al., 2020): w += (Σ p·a)·Σ p·Δ/a, which undoes unequal amounts of work."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
-from sojourn.strategies.averaging import Averaging
-from sojourn.strategies.updates import Update, WeightedSum
-from sojourn.weighting import Weighting
-from sojourn.weights import Vector
+import numpy as np
+
+from sojourn.protocol.weighting import Weighting
+from sojourn.protocol.weights import Vector
+from sojourn.rounds.round import Rule
+from sojourn.rounds.updates import Update, weighted_mean
 
 
-class FedNova(Averaging):
+class FedNova(Rule):
     """Reads `num-steps`; a reply without it is taken to have done `full_steps`.
 
     local_momentum: that of the nodes' SGD.
@@ -24,10 +26,7 @@ class FedNova(Averaging):
     def weighting(self) -> Weighting:
         return Weighting(momentum=self.local_momentum)
 
-    def change(self, updates: Iterator[Update]) -> Vector:
-        total, weighted_work = WeightedSum(self.layout.parameter_count), 0.0
-        for update in updates:
-            gain, work = self.weighting().gain_and_work(update.steps, update.full_steps, cap=1)
-            total.add(update.delta, update.examples, gain)
-            weighted_work += update.examples * work
-        return total.mean() * (weighted_work / total.weight)
+    def change(self, updates: Sequence[Update]) -> Vector:
+        weights = [update.weight for update in updates]
+        mean_work = np.average([update.work for update in updates], weights=weights)
+        return weighted_mean(updates) * float(mean_work)

@@ -1,22 +1,23 @@
 """Port (Su and Li, 2022): models are averaged by freshness and by agreement with the last step."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from flwr.app import Message
 
-from sojourn.strategies.asynchronous import Asynchronous
-from sojourn.strategies.updates import Update, WeightedSum
-from sojourn.weights import Vector
+from sojourn.protocol.weights import Vector
+from sojourn.rounds.round import Rule
+from sojourn.rounds.updates import Update
 
 
-class Port(Asynchronous):
+class Port(Rule):
     """Weight ∝ n·[staleness_weight·Ω/(τ + Ω) + similarity_weight·(1 + cos)/2].
 
     A node whose model has become Ω versions old is asked to report, and the round waits for it.
     """
 
+    keeps_partial_work = False
     default_buffer_size = 5
 
     def __init__(
@@ -34,27 +35,28 @@ class Port(Asynchronous):
     def takes_unfinished(self) -> bool:
         return True
 
-    def gather(self, messages: Iterable[Message]) -> Iterator[Message]:
-        yield from super().gather(messages)
-        dispatcher, fleet = self.dispatcher, self.dispatcher.fleet
+    def next_replies(self) -> list[Message]:
+        if replies := super().next_replies():
+            return replies
         stale = [
             attempt
-            for attempt in dispatcher.unsettled
+            for attempt in self.dispatcher.unsettled
             if self.version - self.rounds[attempt.round].version >= self.staleness_bound
         ]
-        fleet.hurry([i for i, attempt in dispatcher.flying.items() if attempt in stale])
-        give_up_s = self.round.start_s + self.timeout_s
-        while any(a.outcome is None for a in stale) and fleet.now() < give_up_s and not fleet.ended:
-            yield from dispatcher.gather(1, give_up_s, until=lambda: all(a.outcome for a in stale))
+        in_flight = self.dispatcher.in_flight.items()
+        self.dispatcher.fleet.hurry([name for name, attempt in in_flight if attempt in stale])
+        return self.receive(1, self.closes_s, awaited=stale) if stale else []
 
-    def change(self, updates: Iterator[Update]) -> Vector:
-        total, bound = WeightedSum(self.layout.parameter_count), self.staleness_bound
+    def change(self, updates: Sequence[Update]) -> Vector:
+        total, weights, bound = np.zeros(self.layout.parameter_count), 0.0, self.staleness_bound
         for update in updates:
             freshness = bound / (update.staleness + bound)
             agreement = (1 + _cosine(update.delta, self.memory.get("last_change"))) / 2
             worth = self.staleness_weight * freshness + self.similarity_weight * agreement
-            total.add(update.base + update.delta, update.examples * worth)
-        self.memory["last_change"] = change = total.mean() - self.round.weights.parameters
+            weight = update.examples * worth
+            total += np.multiply(update.base + update.delta, weight, dtype=np.float64)
+            weights += weight
+        self.memory["last_change"] = change = total / weights - self.round.weights.parameters
         return change
 
 

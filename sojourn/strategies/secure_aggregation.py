@@ -1,35 +1,35 @@
 """Any averaging strategy, on sums whose parts the server never sees."""
 
-import itertools
 import math
 import os
 import secrets
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import FedAvg, Strategy
 
-from sojourn import masked_round, records
 from sojourn.errors import BadReplyError, InputError, RefusedError
-from sojourn.fleet import Outcome, amend
-from sojourn.flower_internals import set_message_id
-from sojourn.masked_round import MaskedRound
 from sojourn.privacy.batch import Batch
 from sojourn.privacy.encoding import Decoded, Encoding, Width, Words
 from sojourn.privacy.keys import DEFAULT_COHORT, LEAST_COHORT, LEAST_HELPERS, Roster
 from sojourn.privacy.report import Header
-from sojourn.strategies.adopted import Adopted
-from sojourn.strategies.asynchronous import Asynchronous
-from sojourn.strategies.committee import Committee
-from sojourn.strategies.dispatcher import Attempt, log
-from sojourn.strategies.event_strategy import Aggregate, EventStrategy
-from sojourn.strategies.scheduled import Scheduled
-from sojourn.strategies.updates import positive
-from sojourn.weighting import MOST_MASKED_ALPHA, Weighting
-from sojourn.weights import Layout, Weights
+from sojourn.protocol import masked_round, records
+from sojourn.protocol.fleet import Fleet, Outcome, amend
+from sojourn.protocol.flower_internals import message_from_state, message_state, set_message_id
+from sojourn.protocol.masked_round import MaskedRound
+from sojourn.protocol.weighting import MOST_MASKED_ALPHA
+from sojourn.protocol.weights import Layout, Weights
+from sojourn.rounds import overrides
+from sojourn.rounds.committee import Committee
+from sojourn.rounds.dispatch import BATCH, Attempt, log
+from sojourn.rounds.round import Aggregate, RoundStrategy, Rule
+from sojourn.rounds.updates import Update, positive
+from sojourn.storage.state import State
+from sojourn.strategies.flower_adapter import FlowerAdapter
 
 CONNECTING_S = 10.0  # to wait longer for nodes, set the strategy's min_available_nodes
 WAVE_SPARES = 1.4  # an asynchronous wave is this many minimum cohorts, so that it can lose some
@@ -63,8 +63,33 @@ class _Wave:
             self.odd[self.settings] = batch, self.members
             self.settings, (self.batch, self.members) = settings, self.odd.pop(settings)
 
+    def state_dict(self) -> State:
+        def part(batch: Batch, members: list[Attempt]) -> State:
+            return {"batch": batch.state_dict(), "members": [each.message_id for each in members]}
 
-class SecureAggregation(EventStrategy):
+        return part(self.batch, self.members) | {
+            "start_s": self.start_s,
+            "give_up_s": self.give_up_s,
+            "request": self.request and message_state(self.request),
+            "settings": self.settings,
+            "odd": {settings: part(*each) for settings, each in self.odd.items()},
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: State, held: Mapping[str, Attempt]) -> Self:
+        def part(each: State) -> tuple[Batch, list[Attempt]]:
+            return Batch.from_state_dict(each["batch"]), [held[name] for name in each["members"]]
+
+        batch, members = part(state)
+        odd = {settings: part(each) for settings, each in state["odd"].items()}
+        for other, _ in odd.values():
+            other.vehicles = batch.vehicles
+        request = state["request"] and message_from_state(state["request"])
+        times_s = state["start_s"], state["give_up_s"]
+        return cls(batch, *times_s, members, request, state["settings"], odd)
+
+
+class SecureAggregation(RoundStrategy):
     """The wrapped strategy gets each opened batch as if it were one node's reply.
 
     roster: signed by the nodes' authority, or the path of its JSON.
@@ -72,7 +97,7 @@ class SecureAggregation(EventStrategy):
         only against a server that is merely curious, and the nodes must opt in as well.
     min_cohort: for relayed keys; a signed roster has its own.
     max_weight: the largest `num-examples` to expect.
-    update_range: how far to expect a weight to move in a turn, noise included and α aside.
+    update_range: how far to expect a weight to move in a local update, noise included and α aside.
     width: the encoding to begin with, where one word a value is known to be too little.
     patience_s: how long to keep asking a helper that is down.
     buffers: as for our strategies, where the wrapped one is Flower's.
@@ -80,8 +105,6 @@ class SecureAggregation(EventStrategy):
     If updates turn out far larger or smaller than expected, their vehicles are asked for them
     again in an encoding that holds them, which then stays.
     """
-
-    SAVED = ("strategy", "roster", "_run", "_waves", "_committee", "_width")
 
     def __init__(
         self,
@@ -97,8 +120,8 @@ class SecureAggregation(EventStrategy):
         patience_s: float = 600.0,
         buffers: Collection[str] = (),
     ) -> None:
-        self.strategy = strategy if isinstance(strategy, Scheduled) else Adopted(strategy)
-        self.strategy.check_maskable()
+        self.strategy = strategy if isinstance(strategy, Rule) else FlowerAdapter(strategy)
+        self._check_maskable()
         self.strategy.buffers += tuple(buffers)
         if (roster is None) != relayed_keys:
             raise InputError("SecureAggregation needs either a roster, or relayed_keys=True.")
@@ -124,7 +147,7 @@ class SecureAggregation(EventStrategy):
         log.info("\t├──> Masked, in batches of at least %d", self.min_cohort)
         self.strategy.summary()
 
-    def bind(self, grid: Grid, timeout_s: float | None = None) -> None:
+    def bind(self, grid: Grid | Fleet, timeout_s: float | None = None) -> None:
         self.strategy.bind(grid, timeout_s)
         if self._committee and self.dispatcher is self.strategy.dispatcher:
             return
@@ -139,7 +162,7 @@ class SecureAggregation(EventStrategy):
             self.roster = self._committee.appoint(self._helpers, self.min_cohort)
         if not self.dispatcher.fleet.virtual or self.strategy.cohort is not None:
             self._wait_for_nodes()
-            self.strategy.check_cohort(self.min_cohort)
+            self._check_cohort()
 
     def _wait_for_nodes(self) -> None:
         self.strategy.cohort_of(1)
@@ -149,13 +172,13 @@ class SecureAggregation(EventStrategy):
             fleet.wait_until(give_up_s)
 
     def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid | Fleet
     ) -> Iterable[Message]:
         strategy = self.strategy
-        strategy.check_maskable()  # a method may have been set on it since
+        self._check_maskable()  # a method may have been set on it since
         self.bind(grid)
-        strategy.least_cohort = max(strategy.least_cohort, self.min_cohort)
-        rule, buffers = self._weighting(), strategy.buffers_in_use
+        strategy.min_cohort = max(strategy.min_cohort, self.min_cohort)
+        rule, buffers = strategy.full_weighting(), strategy.buffers_in_use
         encoding = Encoding(
             size=masked_round.vector_size(Layout(arrays)),
             largest_batch=4 * strategy.cohort_of(server_round),
@@ -179,23 +202,24 @@ class SecureAggregation(EventStrategy):
         wave.request = _copy(messages[0], 0) if messages else None
         return messages
 
-    def gather(self, messages: Iterable[Message]) -> Iterator[Message]:
-        if not isinstance(strategy := self.strategy, Asynchronous):
-            yield from strategy.gather(messages)
-            return
-        self.dispatcher.send(messages)
-        for count in itertools.count():
-            if count >= strategy.buffer_size and self._may_move_on():
-                return
-            stranded = (w.give_up_s for n, w in self._waves.items() if self._is_stranded(n))
-            if (reply := next(strategy.more(1, min(stranded, default=math.inf)), None)) is None:
-                return
-            yield reply
+    def collect(self) -> list[Update]:
+        while replies := self._next_replies():
+            self._add_all(replies)
+        self.strategy.close_barrier()
+        return self.strategy.read(self._open_batches())
+
+    def apply(self, updates: Sequence[Update]) -> Aggregate:
+        return self.strategy.aggregate(self.strategy.round.number, updates)
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        self._add_all(replies)
-        means = [mean for number in list(self._waves) if (mean := self._settle(number))]
-        return self.strategy.aggregate_train(server_round, means)
+        """It takes masked reports from Flower's own loop, and opened batches from a subclass."""
+        batches = []
+        for reply in replies:
+            if (attempt := self.dispatcher.attempt_of(reply)) and attempt.vehicle == BATCH:
+                batches.append(reply)
+            else:
+                self._add_all([reply])
+        return self.apply(self.strategy.read(batches + self._open_batches()))
 
     def finish(self) -> None:
         self.strategy.finish()
@@ -213,14 +237,59 @@ class SecureAggregation(EventStrategy):
     ) -> MetricRecord | None:
         return self.strategy.aggregate_evaluate(server_round, replies)
 
-    def _weighting(self) -> Weighting:
+    def state_dict(self) -> State:
+        return {
+            "strategy": self.strategy.state_dict(),
+            "roster": vars(self.roster),
+            "run": self._run,
+            "waves": {number: wave.state_dict() for number, wave in self._waves.items()},
+            "helpers": self._committee and self._committee.nodes,
+            "width": asdict(self._width),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.strategy.load_state_dict(state["strategy"])
+        held = {str(attempt.message_id): attempt for attempt in self.dispatcher.held}
+        self._waves = {n: _Wave.from_state_dict(wave, held) for n, wave in state["waves"].items()}
+        self.roster, self._run = Roster(**state["roster"]), state["run"]
+        self._width = Width(**state["width"]) if state["width"] else self._width
+        if self._committee:
+            self._committee.nodes = state["helpers"]
+
+    def _check_maskable(self) -> None:
+        overrides.check_maskable(self.strategy)
+        if isinstance(self.strategy, FlowerAdapter):
+            overrides.check_maskable(self.strategy.strategy)
+
+    def _check_cohort(self) -> None:
+        """Refuse settings under which no round could ever fill a batch."""
+        rule, nodes = self.strategy, self.dispatcher.fleet.size
+        limits = {"the number of nodes": nodes, "close_at": rule.close_at or nodes}
+        if rule.cohort is None:
+            adapted = rule.strategy if isinstance(rule, FlowerAdapter) else None
+            sampler = adapted if isinstance(adapted, FedAvg) else rule
+            sampled = max(int(nodes * sampler.fraction_train), sampler.min_train_nodes)
+            limits["fraction_train"] = sampled
+        elif isinstance(rule.cohort, int):
+            limits["cohort"] = rule.cohort
+        for name, limit in limits.items():
+            if limit < self.min_cohort:
+                raise InputError(
+                    f"A masked round needs {self.min_cohort} replies, but {name} allows {limit}."
+                )
+
+    def _next_replies(self) -> list[Message]:
+        """An asynchronous round goes on past a full buffer, until some batch can be opened."""
         strategy = self.strategy
-        return replace(
-            strategy.weighting(),
-            examples_key=strategy.weighted_by_key,
-            takes_unfinished=strategy.takes_unfinished(),
-            full_steps=strategy.full_steps,
-        )
+        if not strategy.buffer_size:
+            return strategy.next_replies()
+        if self.dispatcher.accepted >= strategy.buffer_size and self._may_move_on():
+            return []
+        stranded = [wave.give_up_s for n, wave in self._waves.items() if self._is_stranded(n)]
+        return strategy.receive(1, min([strategy.closes_s, *stranded]))
+
+    def _open_batches(self) -> list[Message]:
+        return [mean for number in list(self._waves) if (mean := self._settle(number))]
 
     def _add_all(self, replies: Iterable[Message]) -> None:
         for reply in replies:
@@ -265,7 +334,7 @@ class SecureAggregation(EventStrategy):
         return len(wave.members) >= self.min_cohort and not waits and not _objection(wave.batch)
 
     def _may_move_on(self) -> bool:
-        full_wave = len(self.dispatcher.enlisted) >= math.ceil(WAVE_SPARES * self.min_cohort)
+        full_wave = len(self.dispatcher.selected) >= math.ceil(WAVE_SPARES * self.min_cohort)
         return full_wave and any(map(self._is_ripe, self._waves))
 
     def _settle(self, number: int) -> Message | None:
@@ -317,7 +386,7 @@ class SecureAggregation(EventStrategy):
         terms = replace(MaskedRound.from_config(past.config), encoding=encoding)
         wave.batch = Batch(terms.context(past.arrays), encoding, self.roster)
         # Stragglers of an asynchronous wave would answer in the old encoding.
-        dispatcher.recall([attempt for attempt in dispatcher.unsettled if attempt.round == number])
+        dispatcher.cancel([attempt for attempt in dispatcher.unsettled if attempt.round == number])
 
         free = {*fleet.statuses().node_id.tolist()} - {a.vehicle for a in dispatcher.unsettled}
         asked = [attempt for attempt in members if attempt.vehicle in free]
@@ -326,19 +395,17 @@ class SecureAggregation(EventStrategy):
         lost = [attempt for attempt in members if attempt not in asked]
         dispatcher.release(lost, Outcome.BELOW_COHORT, "it could not be asked again")
         usual = {strategy.arrayrecord_key: past.arrays, strategy.configrecord_key: past.config}
+        usual |= past.extras
         request = wave.request or Message(RecordDict(usual), 0, MessageType.TRAIN)  # type: ignore[arg-type]
         messages = {attempt: _copy(request, attempt.vehicle) for attempt in asked}
         for attempt, message in messages.items():
             changes = {**terms.to_config(), **attempt.assignment.to_config()}
             amend(message, changes | {records.REPEATED: True})
         dispatcher.send_again(messages)
-
-        def all_ended() -> bool:
-            return not any(attempt in messages for attempt in dispatcher.flying.values())
-
-        wanted, closes_s = len(dispatcher.unsettled), fleet.now() + strategy.window_s
-        self._add_all(dispatcher.gather(wanted, closes_s, None, strategy.pull_batch, all_ended))
-        dispatcher.recall(asked)
+        closes_s = fleet.now() + strategy.window_s
+        while replies := strategy.receive(len(dispatcher.unsettled), closes_s, awaited=asked):
+            self._add_all(replies)
+        dispatcher.cancel(asked)
 
     def _as_reply(self, number: int, opened: Decoded, reports: int) -> Message:
         strategy = self.strategy
@@ -349,7 +416,7 @@ class SecureAggregation(EventStrategy):
         content = {strategy.arrayrecord_key: strategy.layout.record(mean), records.METRICS: metrics}
         request = Message(RecordDict(), 0, MessageType.TRAIN)
         set_message_id(request, f"batch of round {number}")
-        self.dispatcher.stand_in(request.metadata.message_id, Attempt(number, -1, reports=reports))
+        self.dispatcher.register_batch(request.metadata.message_id, number, reports)
         return Message(RecordDict(content), reply_to=request)  # type: ignore[arg-type]
 
 

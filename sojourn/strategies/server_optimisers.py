@@ -12,7 +12,7 @@ from typing import Any
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import strategy as flower
 
-from sojourn.strategies.event_strategy import Aggregate
+from sojourn.rounds.round import Aggregate
 
 _FED_OPT = flower.FedAdam.__mro__[1]  # also FedYogi's and FedAdagrad's; Flower does not export it
 _OPTIMISERS = (_FED_OPT, flower.FedAvgM)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
-from sojourn.config import TaskSettings
+from sojourn.config.keys import TaskSettings
 from sojourn.errors import InputError
 from sojourn.tasks import cifar, idx
 from sojourn.tasks.examples import Rows, as_tensor

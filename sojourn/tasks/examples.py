@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
-from sojourn.radio.cells import Ints
+from sojourn.numerics import Ints
 
 CPU = torch.device("cpu")
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sojourn.radio.cells import Floats, Ints
+from sojourn.numerics import Floats, Ints
 
 
 def evenness(counts: Floats | Ints) -> Floats:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sojourn.radio.cells import Floats, Ints
+from sojourn.numerics import Floats, Ints
 
 LEAST_EXAMPLES = 10
 DECILES = 10

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sojourn.config.plugins import describe
 from sojourn.errors import InputError
-from sojourn.plugins import describe
+from sojourn.numerics import Ints
 from sojourn.privacy.frozen import frozen_layers, start_training
 from sojourn.privacy.snapshot import preserved
-from sojourn.radio.cells import Ints
 from sojourn.tasks import evaluation
 from sojourn.tasks.evaluation import accuracy, squared_error
 from sojourn.tasks.examples import CPU, Data, Examples, as_examples

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sojourn.errors import InputError
-from sojourn.radio.cells import Floats, Ints
+from sojourn.numerics import Floats, Ints
 from sojourn.tasks.datasets import TEST_SHARE, Pair, Splits, check_pairs, is_one_hot, splits_of
 
 

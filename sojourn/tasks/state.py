@@ -4,7 +4,7 @@ import torch
 from flwr.app import ArrayRecord
 from torch import nn
 
-from sojourn.weights import pack, view
+from sojourn.protocol.weights import pack, view
 
 
 def to_arrays(model: nn.Module) -> ArrayRecord:

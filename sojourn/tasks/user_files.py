@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from sojourn.config import TaskSettings
+from sojourn.config.keys import TaskSettings
+from sojourn.config.settings import Settings
+from sojourn.config.settings import load as load_settings
 from sojourn.errors import InputError
-from sojourn.settings import Settings
-from sojourn.settings import load as load_settings
 from sojourn.tasks.datasets import Pair, Splits, splits_of
 from sojourn.tasks.public_rows import divide, private_splits
 

@@ -4,7 +4,7 @@ import time
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from sojourn.client import LocalSteps
-from sojourn.fleet import Assignment
+from sojourn.protocol.fleet import Assignment
 
 
 def steps_done(**assigned):

@@ -8,15 +8,16 @@ import torch
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
-from sojourn import bundle, settings
 from sojourn.client import UpdateDP, privacy_guard_mod
 from sojourn.client.app import app
-from sojourn.client.guard import HIDDEN_FAILURE
 from sojourn.client.loaded import workload_of
+from sojourn.client.mods.guard import HIDDEN_FAILURE
+from sojourn.config import settings
 from sojourn.privacy import keys
 from sojourn.privacy.budget import Budget
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import FileVault, MemoryVault
+from sojourn.protocol import bundle
 from sojourn.strategies import DHM, SecureAggregation
 from sojourn.tasks.state import to_arrays
 from tests.stage import Nodes, adds, answer, arrays, values

@@ -9,9 +9,10 @@ import pytest
 import torch
 from flwr.app import Context, Message, RecordDict
 
-from sojourn import bundle, settings
 from sojourn.client import shipment
 from sojourn.client.multiplex import multiplex_mod
+from sojourn.config import settings
+from sojourn.protocol import bundle
 
 
 @pytest.fixture

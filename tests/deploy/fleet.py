@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from sojourn import settings
-from sojourn.beacons import Overview
+from sojourn.config import settings
+from sojourn.deploy.beacons import Overview
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import FileVault
 from tests.deploy.engine import Engine

@@ -15,21 +15,22 @@ from flwr.app import ConfigRecord, RecordDict
 from sumolib.miscutils import getFreeSocketPort
 from typer.testing import CliRunner
 
-from sojourn import masked_round, scaffold, settings
-from sojourn.beacons import SIGNED_AS, Beacon, Fix
 from sojourn.cli import app
-from sojourn.deploy import desk, feed
+from sojourn.config import flower_app, settings
+from sojourn.deploy import feed, registry
+from sojourn.deploy.beacons import SIGNED_AS, Beacon, Fix
 from sojourn.deploy.positions import Gpsd
 from sojourn.deploy.trainer import Trainer
-from sojourn.masked_round import MaskedRound
 from sojourn.privacy import keys
 from sojourn.privacy.encoding import Encoding
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.report import Header
 from sojourn.privacy.vault import FileVault
+from sojourn.protocol import masked_round
+from sojourn.protocol.masked_round import MaskedRound
+from sojourn.protocol.weighting import Weighting
+from sojourn.protocol.weights import Layout
 from sojourn.tasks.state import to_arrays
-from sojourn.weighting import Weighting
-from sojourn.weights import Layout
 from tests.deploy import engine
 from tests.processes import serving
 
@@ -59,7 +60,7 @@ def fleet(made, tmp_path):
 def trainer_of(box, public):
     """With its beacons going straight to a desk, which has heard one."""
     trainer = Trainer(box / "trainer", box / "vault/node.vault")
-    trainer._client = TestClient(desk.create_app(desk.Desk(public)))
+    trainer._client = TestClient(registry.create_app(registry.Desk(public)))
     trainer.send_beacon()
     return trainer
 
@@ -166,7 +167,7 @@ def test_a_run_can_change_neither_the_floor_nor_the_task(fleet):
 def test_the_desk_takes_no_forged_or_replayed_beacon(fleet):
     vault, server = (
         FileVault(fleet / "helper-0/vault/node.vault"),
-        desk.Desk(fleet / "server/public"),
+        registry.Desk(fleet / "server/public"),
     )
     key, sign = keys.vehicle_key(vault).hex(), keys.signer(vault)
 
@@ -205,7 +206,7 @@ def test_bad_input_writes_nothing(tmp_path, arguments, message):
 
 
 def test_an_app_is_deployed_with_its_task_and_a_real_overhead(tmp_path):
-    scaffold.new_app(tmp_path / "app")
+    flower_app.new_app(tmp_path / "app")
     size = "--set=fleet.declared-examples=100"
     deploy(
         "init", fleet := tmp_path / "fleet", tmp_path / "app", "--vehicles=5", "--server=a", size

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from sojourn.beacons import SILENCE_S
 from sojourn.deploy import certificates
+from sojourn.deploy.beacons import SILENCE_S
 from tests.deploy.engine import AVAILABLE
 from tests.deploy.fleet import deploy, running
 
@@ -28,7 +28,7 @@ ASK_TRAINER = """
 import json, sys
 from flwr.app import Context, Message, RecordDict
 from sojourn.client.app import app
-from sojourn.flower_internals import ensure_task_identity
+from sojourn.protocol.flower_internals import ensure_task_identity
 ensure_task_identity()
 own = {"trainer": "/run/sojourn/trainer.sock"}
 context = Context(0, 0, own, RecordDict(), json.loads(sys.argv[1]))

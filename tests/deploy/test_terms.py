@@ -14,13 +14,14 @@ import tomli_w
 import torch
 from typer.testing import CliRunner
 
-from sojourn import records, settings
 from sojourn.cli import app
-from sojourn.deploy import conductor, desk, vehicle
+from sojourn.config import settings
+from sojourn.deploy import registry, supervisor, vehicle
 from sojourn.errors import InputError, RefusedError
 from sojourn.privacy import keys
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import FileVault
+from sojourn.protocol import records
 from tests.deploy.test_boxes import deploy, spent, trainer_of, turn
 
 STORED = Path(__file__).parent / "stored/format-1"
@@ -167,10 +168,10 @@ def test_a_helper_keeps_the_floor_in_its_own_settings(fleet):
 
 def test_a_run_waits_until_a_raised_minimum_is_signed(fleet, monkeypatch):
     monkeypatch.setenv("FLWR_HOME", str(fleet.root / "flwr"))
-    monkeypatch.setattr(conductor, "Control", Mock())
-    monkeypatch.setattr(conductor.Conductor, "_start", start := Mock())
-    state = desk.Desk(fleet.public)
-    runs = conductor.Conductor(state, fleet.public, fleet.folder / "server/results")
+    monkeypatch.setattr(supervisor, "Control", Mock())
+    monkeypatch.setattr(supervisor.Conductor, "_start", start := Mock())
+    state = registry.Desk(fleet.public)
+    runs = supervisor.Conductor(state, fleet.public, fleet.folder / "server/results")
     change(fleet.public / "settings.toml", {"secure-aggregation.min-cohort": 8})
     assert "sojourn deploy sign" in runs._tend_run() and not start.called
     assert "round.vehicles is 5" in deploy("sign", fleet.folder, status=2)

@@ -6,14 +6,14 @@ import torch
 from gymnasium.utils.env_checker import check_env
 from typer.testing import CliRunner
 
-from sojourn import settings
 from sojourn.cli import app
+from sojourn.config import settings
 from sojourn.lab import evaluation, worlds
 from sojourn.lab.actor_critic import Recipe, Trainer
 from sojourn.lab.dry_run import DryRun
 from sojourn.lab.environment import SchedulingEnv
-from sojourn.scheduler.learned import load_actor
-from sojourn.scheduler.networks import Shape
+from sojourn.scheduler.policies.learned import load_actor
+from sojourn.scheduler.policies.networks import Shape
 from tests.stage import OPEN, QUICK, run, table
 
 SMALL = settings.load(

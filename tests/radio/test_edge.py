@@ -10,8 +10,8 @@ from sojourn.radio.edge import Coverage, EdgeNetwork, Seen
 from sojourn.radio.heuristic import Heuristic, at_random
 from sojourn.radio.noma import Allocation
 from sojourn.simulation.radio_env import RadioEnv
-from sojourn.tasks.agents import files
-from sojourn.tasks.agents.agent import Size
+from sojourn.tasks.radio import files
+from sojourn.tasks.radio.agent import Size
 from tests.radio.reference import Reference
 
 SHORT = {"traffic.duration": 30, "roadside.units": 3, "edge.heterogeneity": "high"}

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sojourn.fleet import VehicleStatus
+from sojourn.protocol.fleet import VehicleStatus
 from sojourn.scheduler import Offer
 from sojourn.scheduler.offer import Experience
 

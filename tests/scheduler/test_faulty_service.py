@@ -12,11 +12,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
-from sojourn import settings
+from sojourn.config import settings
 from sojourn.errors import InputError, RunFailedError
-from sojourn.scheduler import wire
-from sojourn.scheduler.catalogue import NAMES, build_scheduler
-from sojourn.scheduler.remote import Remote
+from sojourn.scheduler.factory import NAMES, build_scheduler
+from sojourn.scheduler.service import wire
+from sojourn.scheduler.service.remote import Remote
 from sojourn.server import checkpoint
 from tests.scheduler.offers import offer
 from tests.stage import run
@@ -99,7 +99,7 @@ def test_an_endless_answer_is_cut_off(answer, timeout_s, cause, caplog):
 
 
 def test_the_service_is_used_again_after_a_timeout(monkeypatch):
-    monkeypatch.setattr("sojourn.scheduler.remote.RETRY_AFTER_S", 0)
+    monkeypatch.setattr("sojourn.scheduler.service.remote.RETRY_AFTER_S", 0)
     answers = iter([ENDLESS["slow body"][0], says(GOOD)])
     with service(lambda request: next(answers)(request)) as url:
         remote = Remote(url, 1)

@@ -4,13 +4,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from sojourn import weight_files
 from sojourn.errors import InputError
-from sojourn.scheduler import SHIPPED, mamba2
-from sojourn.scheduler.features import FEATURES
-from sojourn.scheduler.learned import load_actor, save_actor
-from sojourn.scheduler.mamba2 import Mamba2
-from sojourn.scheduler.networks import Network, Shape
+from sojourn.scheduler import SHIPPED
+from sojourn.scheduler.policies import mamba2
+from sojourn.scheduler.policies.features import FEATURES
+from sojourn.scheduler.policies.learned import load_actor, save_actor
+from sojourn.scheduler.policies.mamba2 import Mamba2
+from sojourn.scheduler.policies.networks import Network, Shape
+from sojourn.storage import weight_files
 
 
 def block():

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from sojourn.fleet import Beacons
+from sojourn.protocol.fleet import Beacons
 from sojourn.radio.cells import Cells
-from sojourn.scheduler.tracks import Tracks
-from sojourn.scheduler.wdr import LearnedPredictor
+from sojourn.scheduler.prediction.tracks import Tracks
+from sojourn.scheduler.prediction.wdr import LearnedPredictor
 
 CELL = Cells(np.zeros((1, 2)), 300.0)
 

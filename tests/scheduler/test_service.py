@@ -12,9 +12,11 @@ import pytest
 import uvicorn
 
 from sojourn.errors import InputError
-from sojourn.scheduler import Greedy, service, wire
-from sojourn.scheduler.learned import Learned
-from sojourn.scheduler.remote import TOKEN_VARIABLE, Remote
+from sojourn.scheduler import Greedy
+from sojourn.scheduler.policies.learned import Learned
+from sojourn.scheduler.service import wire
+from sojourn.scheduler.service.remote import TOKEN_VARIABLE, Remote
+from sojourn.scheduler.service.server import create_app, serve
 from tests.scheduler.offers import offer
 from tests.stage import QUICK, run
 
@@ -22,9 +24,7 @@ from tests.stage import QUICK, run
 @contextlib.contextmanager
 def serving(make=Learned, token=""):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(
-            uvicorn.Config(service.create_app(make, token), log_level="critical")
-        )
+        server = uvicorn.Server(uvicorn.Config(create_app(make, token), log_level="critical"))
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
@@ -76,7 +76,7 @@ def test_a_token_guards_all_but_health(monkeypatch):
 def test_off_loopback_the_service_needs_a_token(monkeypatch):
     monkeypatch.setattr(uvicorn, "run", lambda *_, **__: pytest.fail("it listened"))
     with pytest.raises(InputError, match=TOKEN_VARIABLE):
-        service.serve(Greedy, "0.0.0.0", 8470, token="")
+        serve(Greedy, "0.0.0.0", 8470, token="")
 
 
 def test_bad_requests_get_a_4xx():

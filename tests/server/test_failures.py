@@ -5,12 +5,13 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from sojourn import settings, simulate
+from sojourn import simulate
 from sojourn.cli import app
+from sojourn.config import settings
 from sojourn.errors import InputError, RunFailedError
-from sojourn.fleet import Outcome
-from sojourn.server.divergence import Divergence
-from sojourn.strategies.dispatcher import Attempt
+from sojourn.protocol.fleet import Outcome
+from sojourn.rounds.dispatch import Attempt
+from sojourn.rounds.stopping import Divergence
 from tests import small_task
 
 OWN_OPTIMIZER = "more['optimizer'] = lambda parameters: torch.optim.Adam(parameters, 0.01)"

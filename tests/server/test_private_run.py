@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from sojourn import settings, simulate
+from sojourn import simulate
 from sojourn.client.supervised import Supervised
+from sojourn.config import settings
 from sojourn.errors import InputError
 from tests.stage import run, table
 

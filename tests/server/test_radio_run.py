@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from sojourn import simulate, weight_files
+from sojourn import simulate
 from sojourn.errors import InputError
 from sojourn.radio.heuristic import at_random
 from sojourn.report import comparison_page
 from sojourn.simulation.radio_env import RadioEnv
-from sojourn.tasks.agents import files
+from sojourn.storage import weight_files
+from sojourn.tasks.radio import files
 from tests.stage import OPEN, QUICK
 
 RADIO = {"task.name": "radio", "traffic.duration": 30, "roadside.units": 3, "rounds": 3}

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from sojourn import settings, simulate, snapshot
+from sojourn import simulate
+from sojourn.config import settings
 from sojourn.errors import InputError, RunFailedError
+from sojourn.storage.state import Decoder
 from tests.stage import QUICK, table
 
 BASE = QUICK | {
@@ -93,9 +95,9 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_still_opens(tmp_path, monk
 
 
 def test_a_checkpoint_cannot_name_foreign_code():
-    for name in ("os:system", "sojourn.server.local:simulate"):
-        with pytest.raises(ValueError, match="not one of our records"):
-            snapshot.Reader(b"").value(["record", name, {}])
+    for name in ("os:system", "sojourn.simulation.local:simulate"):
+        with pytest.raises(ValueError, match="no known kind"):
+            Decoder(b"").decode(["record", name, {}])
 
 
 def processes_in(folder):

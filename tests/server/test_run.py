@@ -8,9 +8,10 @@ import sumo
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from safetensors.numpy import load_file
 
-from sojourn import settings, simulate
+from sojourn import simulate
 from sojourn.client import loaded
 from sojourn.client.supervised import Supervised
+from sojourn.config import settings
 from sojourn.errors import InputError, RunFailedError
 from sojourn.simulation.traffic import programs
 from tests.stage import OPEN, QUICK, run, table

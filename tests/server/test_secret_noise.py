@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from PIL import Image
 from safetensors import safe_open
 
-from sojourn import settings, simulate
+from sojourn import simulate
 from sojourn.client import loaded, turn
 from sojourn.client.supervised import Supervised
+from sojourn.config import settings
 from sojourn.errors import InputError
 from sojourn.privacy.budget import describe_guarantee, rounded_up
-from sojourn.tasks import catalogue, user_files
+from sojourn.tasks import factory, user_files
 from sojourn.tasks.state import to_arrays
 from tests import small_task
 from tests.server.test_resume import break_off
@@ -77,7 +78,7 @@ def test_the_folder_of_a_secret_run_confirms_no_guess_at_the_data(tmp_path, monk
 
 def shares(path, x, y):
     np.savez(path, x=x, y=y)
-    task = catalogue.load(settings.load({"task.name": path, "fleet.size": 9}))
+    task = factory.load(settings.load({"task.name": path, "fleet.size": 9}))
     parts = [task.test, task.validation, *task.vehicles]
     return [sorted(part.tensors()[0][:, 0].tolist()) for part in parts], task
 
@@ -102,7 +103,7 @@ def test_one_private_photo_in_colour_leaves_the_model_grey(tmp_path):
     Image.new("RGB", (4, 4), (255, 0, 0)).save(tmp_path / "train/0/red.png")
     values = {"task.name": tmp_path, "fleet.size": 2, "task.validation": 0}
     for private, channels in ((True, 1), (False, 3)):
-        task = catalogue.load(settings.load(values | {"privacy.enabled": private}))
+        task = factory.load(settings.load(values | {"privacy.enabled": private}))
         assert task.test.tensors()[0].shape[1] == channels
 
 
@@ -116,7 +117,7 @@ def test_a_run_says_which_rows_become_public(tmp_path, caplog):
     assert summary.outcomes == {"delivered": 6}
     assert f"{len(rows['test'])} rows as test data (rows {rows['test'][0]}, " in caplog.text
     for seed in (0, 1):
-        task = catalogue.load(settings.load(values, {"seed": seed}))
+        task = factory.load(settings.load(values, {"seed": seed}))
         assert task.test.tensors()[0][:, 0].tolist() == rows["test"]
         assert task.validation.tensors()[0][:, 0].tolist() == rows["validation"]
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from sojourn import plugins, simulate
+from sojourn import simulate
 from sojourn.cli import app
+from sojourn.config import plugins
 from sojourn.errors import InputError
 from tests import small_task
 from tests.server.test_resume import break_off

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sojourn.errors import RunFailedError
-from sojourn.fleet import Assignment, Outcome
+from sojourn.protocol.fleet import Assignment, Outcome
 from sojourn.radio import ofdma
 from sojourn.scheduler import Greedy
 from sojourn.simulation import MobileGrid
-from sojourn.simulation.owners import bits
+from sojourn.simulation.backends.backend import bits
 from sojourn.strategies import AVFL
 from tests.stage import Nodes, adds, answer, arrays, drives, road, stands, values
 
@@ -161,7 +161,7 @@ def attempts_on(paths, seed=0, **settings):
     attempts = []
     for number in range(1, 5):
         strategy.train_round(number, MODEL, ConfigRecord(), grid)
-        attempts += strategy.dispatcher.enlisted
+        attempts += strategy.dispatcher.selected
     return attempts
 
 

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from sojourn import cli, simulate
 from sojourn.errors import RunFailedError
-from sojourn.server import local
-from sojourn.simulation.pool import WorkerPool
+from sojourn.simulation import local
+from sojourn.simulation.backends.pool import WorkerPool
 from tests.stage import QUICK
 
 SMALL = {"rounds": 1, "workers": 1, "report": False, "traffic.source": "highway"}
@@ -41,7 +41,7 @@ for fork in (True, False):
 SPAWNING = """
 from pathlib import Path
 from sojourn.server import local
-from sojourn.simulation.pool import WorkerPool
+from sojourn.simulation.backends.pool import WorkerPool
 
 def spawning(*arguments, **options):
     Path(__file__).with_name("spawned").touch()

@@ -16,13 +16,14 @@ from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_conte
 from flwr.supercore.run import Run
 from flwr.superlink.grid import HttpGrid
 
-from sojourn import settings
+from sojourn.config import settings
+from sojourn.deploy.live_fleet import LiveFleet, Members
 from sojourn.errors import RunFailedError
-from sojourn.fleet import Outcome
-from sojourn.flower_internals import set_message_id
-from sojourn.server.live_fleet import LiveFleet, Members
-from sojourn.strategies import FedAvg, FedBuff, plain_fleet
-from sojourn.strategies.plain_fleet import PlainFleet
+from sojourn.protocol.fleet import Outcome
+from sojourn.protocol.flower_internals import set_message_id
+from sojourn.rounds import grid_fleet
+from sojourn.rounds.grid_fleet import GridFleet
+from sojourn.strategies import FedAvg, FedBuff
 from tests.desk import desk
 from tests.stage import Nodes, adds, answer, arrays, values
 
@@ -191,7 +192,7 @@ def test_an_upload_that_cannot_be_read_costs_only_its_own_update(fault, caplog):
 
 
 def test_a_node_that_lost_its_message_is_asked_again(grid_of, monkeypatch):
-    monkeypatch.setattr(plain_fleet, "MIN_GRACE_S", 0.1, raising=False)
+    monkeypatch.setattr(grid_fleet, "MIN_GRACE_S", 0.1, raising=False)
     runtime, strategy = Runtime(3.0, 1.0), FedAvg(deadline_s=0.7)
     grid = grid_of(runtime)
     runtime.deaf.add(10)
@@ -203,12 +204,12 @@ def test_a_node_that_lost_its_message_is_asked_again(grid_of, monkeypatch):
 
 def test_a_silent_node_is_asked_ever_more_rarely_until_it_answers():
     runtime, clock = Runtime(1.0), SimpleNamespace(now_s=0)
-    fleet = PlainFleet(runtime.grid)
+    fleet = GridFleet(runtime.grid)
     fleet.now = lambda: clock.now_s
 
     def busy_s():
         began_s = clock.now_s
-        fleet.recall(fleet.push_messages(questions(10)))
+        fleet.cancel(fleet.push_messages(questions(10)))
         while not len(fleet.statuses()) and clock.now_s < 1000:
             clock.now_s += 1
             fleet.wait_until(0)
@@ -223,8 +224,8 @@ def test_a_silent_node_is_asked_ever_more_rarely_until_it_answers():
 
 
 def test_a_simulated_node_stays_busy_until_it_answers():
-    fleet = PlainFleet(Nodes(adds(), seconds=[math.inf]))
-    fleet.recall(fleet.push_messages(questions(10)))
+    fleet = GridFleet(Nodes(adds(), seconds=[math.inf]))
+    fleet.cancel(fleet.push_messages(questions(10)))
     fleet.now = lambda: 1e6
     fleet.wait_until(0)
     assert len(fleet.statuses()) == 0
@@ -233,7 +234,7 @@ def test_a_simulated_node_stays_busy_until_it_answers():
 def test_a_cut_helper_holds_up_no_other_answer():
     runtime = Runtime(1.0, 1.0)
     runtime.cut(10)
-    fleet = PlainFleet(runtime.grid)
+    fleet = GridFleet(runtime.grid)
     for _ in range(2):  # the second time, it is still busy with the first question
         assert senders(fleet.ask(questions(10, 11), 0.5)) == [11]
     assert time.monotonic() < runtime.expiry_s
@@ -270,7 +271,7 @@ def test_messages_that_cannot_be_sent_are_lost_and_the_next_round_goes_on(caplog
 
 
 def test_a_grid_that_keeps_failing_ends_the_run(monkeypatch):
-    monkeypatch.setattr(plain_fleet, "MAX_OUTAGE_S", 0.1, raising=False)
+    monkeypatch.setattr(grid_fleet, "MAX_OUTAGE_S", 0.1, raising=False)
     runtime = Runtime(1.0, 3.0)
     runtime.failures["PullMessages"] = math.inf
     with pytest.raises(RunFailedError, match=r"failed to fetch replies.*500"):
@@ -278,7 +279,7 @@ def test_a_grid_that_keeps_failing_ends_the_run(monkeypatch):
 
 
 def test_messages_that_the_superlink_refuses_are_lost_at_once():
-    fleet = PlainFleet(Runtime(1.0).grid)
+    fleet = GridFleet(Runtime(1.0).grid)
     ids = fleet.push_messages(questions(98, 10, 99))
     lost = [(ending.message_id, ending.outcome) for ending in fleet.endings()]
     assert lost == [(ids[0], Outcome.LINK_LOST), (ids[2], Outcome.LINK_LOST)]
@@ -287,7 +288,7 @@ def test_messages_that_the_superlink_refuses_are_lost_at_once():
 def test_many_cut_uploads_are_not_each_asked_for_at_every_poll():
     runtime = Runtime(*[1.0] * 100)
     runtime.cut(*runtime.deltas)
-    fleet = PlainFleet(runtime.grid)
+    fleet = GridFleet(runtime.grid)
     fleet.push_messages(questions(*runtime.deltas))
     fleet.wait_until(0)
     runtime.calls.clear()

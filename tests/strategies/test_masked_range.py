@@ -8,10 +8,11 @@ import torch
 from flwr.serverapp import strategy as flower
 from safetensors.numpy import load_file
 
-from sojourn import Task, masked_round
+from sojourn import Task
 from sojourn.client import dhm_mod, privacy_guard_mod
 from sojourn.errors import InputError
-from sojourn.fleet import Outcome
+from sojourn.protocol import masked_round
+from sojourn.protocol.fleet import Outcome
 from sojourn.strategies import AVFL, DHM, FedAvg, FedBuff, FedNova, Ruan, SecureAggregation
 from tests.stage import Nodes, adds, answer, arrays, drives, road, run, stands, table
 from tests.strategies.test_own_rules import normalising, one_round, with_statistics

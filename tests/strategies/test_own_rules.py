@@ -9,9 +9,10 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import strategy as flower
 from safetensors.numpy import load_file
 
-from sojourn import Task, settings
+from sojourn import Task
+from sojourn.config import settings
 from sojourn.errors import InputError
-from sojourn.server import assembly
+from sojourn.server import factory
 from sojourn.strategies import AVFL, DHM, FADAS, FedAvg, FedBuff
 from tests.stage import Nodes, adds, answer, arrays, run, values
 from tests.strategies.test_secure_aggregation import masked, relaying, weight
@@ -88,9 +89,9 @@ def clipping(strategy):
         (OurMedian, "MedianOfReplies.aggregate_train"),
         (MedianChange, "MedianChange.change"),
         (AdamOnMedian, "FedMedian.aggregate_train"),
-        (partial(overriding, AVFL, "screen"), "Mine.screen"),
-        (partial(overriding, DHM, "check"), "Mine.check"),
-        (partial(overriding, FedBuff, "gather"), "Mine.gather"),
+        (partial(overriding, AVFL, "read"), "Mine.read"),
+        (partial(overriding, DHM, "weighting"), "Mine.weighting"),
+        (partial(overriding, FedBuff, "collect"), "Mine.collect"),
         (partial(overriding, flower.FedAvg, "_check_and_log_replies"), "_check_and_log_replies"),
         (partial(overriding, Halved, "change"), "Mine.change"),  # a parent cannot vouch for it
         (lambda: patched(AVFL()), "own aggregate_train"),
@@ -118,7 +119,7 @@ def test_a_method_that_is_set_later_is_refused_before_any_training():
 def test_a_run_and_a_comparison_refuse_a_median_before_round_one(tmp_path, name):
     chosen = {"strategy.name": f"{__name__}:{name}", "secure-aggregation.enabled": True}
     with pytest.raises(InputError, match="cannot run under masks"):
-        assembly.check(settings.load(chosen))
+        factory.check(settings.load(chosen))
     with pytest.raises(InputError, match="cannot run under masks"):
         run(tmp_path / "out", chosen | TINY)
     assert not (tmp_path / "out").exists()
@@ -157,7 +158,7 @@ def test_a_subclass_that_leaves_the_aggregation_alone_runs_under_masks(parent):
 def one_round(strategy, grid, model, rounds=1):
     """As in a run, where Flower's strategies are adapted."""
     if not hasattr(strategy, "train_round"):
-        strategy = assembly.Adopted(strategy)
+        strategy = factory.FlowerAdapter(strategy)
     for number in range(1, rounds + 1):
         model, _ = strategy.train_round(number, model, ConfigRecord(), grid)
     return model

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from flwr.app import Array, ConfigRecord, MetricRecord
 
-from sojourn.fleet import Outcome
+from sojourn.protocol.fleet import Outcome
 from sojourn.scheduler import Chosen
 from sojourn.strategies import AVFL, FADAS, FedAsync, FedAvg, FedBuff, Port
 from tests.stage import Nodes, adds, answer, arrays, drives, road, stands, values
@@ -43,7 +43,7 @@ def test_a_vehicle_that_arrives_in_mid_round_is_scheduled():
     grid = road(Nodes(adds(1.0), adds(3.0)), stands(0), drives(-350, 10))
     strategy = AVFL(cohort=2, min_available_nodes=1)
     assert one_round(strategy, grid) == 2
-    assert [attempt.start_s for attempt in strategy.dispatcher.enlisted] == [0, 5]
+    assert [attempt.start_s for attempt in strategy.dispatcher.selected] == [0, 5]
 
 
 def test_an_invalid_upload_does_not_count_towards_the_barrier():

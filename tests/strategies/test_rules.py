@@ -8,6 +8,7 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import strategy as flower
 
 from sojourn.client import dhm_mod
+from sojourn.protocol.weighting import HeterogeneityMeasure, effective_steps, jensen_shannon
 from sojourn.strategies import (
     AVFL,
     DHM,
@@ -21,7 +22,6 @@ from sojourn.strategies import (
     Port,
     Ruan,
 )
-from sojourn.weighting import HeterogeneityMeasure, effective_steps, jensen_shannon
 from tests.stage import Nodes, adds, answer, arrays, drives, road, stands, values
 
 UNEVEN = adds(1.0, examples=1, num_steps=10), adds(2.0, examples=3, num_steps=40)

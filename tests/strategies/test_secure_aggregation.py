@@ -9,12 +9,12 @@ from flwr.app import ConfigRecord
 from flwr.clientapp import ClientApp
 from flwr.serverapp import strategy as flower
 
-from sojourn import masked_round
 from sojourn.client import SecureAggregationMod, dhm_mod, secure_aggregation_mod
 from sojourn.errors import InputError, RunFailedError
-from sojourn.fleet import Outcome
 from sojourn.privacy import keys
 from sojourn.privacy.vault import FileVault, MemoryVault
+from sojourn.protocol import masked_round
+from sojourn.protocol.fleet import Outcome
 from sojourn.strategies import (
     AVFL,
     DHM,
@@ -244,7 +244,7 @@ def test_asked_again_a_vehicle_sends_the_same_bytes_and_refuses_relayed_keys(cer
 
 def test_a_vehicle_bounds_alpha_whatever_the_server_asks():
     strategy = masked(AVFL(full_steps=400, amplification="full", max_alpha=8, fraction_evaluate=0))
-    greedy = replace(strategy._weighting(), max_alpha=1e3)
+    greedy = replace(strategy.strategy.full_weighting(), max_alpha=1e3)
     strategy._weighting = lambda: greedy
     assert weight(strategy, relaying(*[adds(1.0, 900, num_steps=1)] * 3)) == pytest.approx(
         8, abs=1e-3

@@ -4,21 +4,22 @@ import numpy as np
 import pytest
 from flwr.app import Array, ConfigRecord, Context, Message, MetricRecord, RecordDict
 
-from sojourn import bundle, masked_round, settings
 from sojourn.client.app import app as our_app
 from sojourn.client.loaded import workload_of
+from sojourn.config import settings
 from sojourn.errors import InputError, RefusedError
-from sojourn.fleet import Assignment, Outcome
-from sojourn.masked_round import MaskedRound
 from sojourn.privacy import keys, report
 from sojourn.privacy.encoding import Encoding
 from sojourn.privacy.report import Header
 from sojourn.privacy.vault import MemoryVault
-from sojourn.simulation.enrolment import Enrolment
+from sojourn.protocol import bundle, masked_round
+from sojourn.protocol.fleet import Assignment, Outcome
+from sojourn.protocol.masked_round import MaskedRound
+from sojourn.protocol.weighting import Weighting
+from sojourn.protocol.weights import Layout
+from sojourn.simulation.backends.enrolment import Enrolment
 from sojourn.strategies import AVFL
 from sojourn.tasks.state import to_arrays
-from sojourn.weighting import Weighting
-from sojourn.weights import Layout
 from tests.stage import Nodes, adds, answer, arrays
 from tests.strategies.test_own_rules import TINY
 from tests.strategies.test_secure_aggregation import RELAYED, masked, relaying, weight, with_mods

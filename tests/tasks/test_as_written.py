@@ -9,13 +9,14 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
-from sojourn import Task, settings
+from sojourn import Task
 from sojourn.client.supervised import Supervised
 from sojourn.client.training import Turn
+from sojourn.config import settings
 from sojourn.errors import InputError
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import MemoryVault
-from sojourn.tasks import catalogue
+from sojourn.tasks import factory
 from sojourn.tasks.examples import CPU
 from sojourn.tasks.prepared import PreparedTask
 from tests.stage import run
@@ -33,7 +34,7 @@ def task_of(model=lambda: nn.Linear(8, 2), x=X, y=Y, **more):
 @pytest.fixture
 def load(monkeypatch):
     def load(task, private):
-        monkeypatch.setattr(catalogue, "load", lambda config: task)
+        monkeypatch.setattr(factory, "load", lambda config: task)
         return Supervised(settings.load({"privacy.enabled": private, "train.batch-size": 30}))
 
     return load
@@ -240,7 +241,7 @@ def test_the_way_of_clipping_is_chosen_once_at_the_start(load):
 
 def test_nothing_of_a_vehicles_data_stays_in_the_model(tmp_path, monkeypatch):
     task = task_of(Watchful, vehicles=[(X[:5] + 1000, Y[:5])] * 6)
-    monkeypatch.setattr(catalogue, "load", lambda config: task)
+    monkeypatch.setattr(factory, "load", lambda config: task)
     private = {"privacy.enabled": True, "traffic.source": "parked", "workers": 1, "rounds": 1}
     assert run(tmp_path, private).delivered == 6
     assert load_file(tmp_path / "model.safetensors")["largest"] <= X.max()
@@ -261,7 +262,7 @@ def test_a_vehicle_with_no_record_that_fits_is_still_refused(load):
 
 @pytest.mark.parametrize("nothing", [[], (X[:0], Y[:0])])
 def test_under_dp_a_vehicle_without_records_needs_only_a_declared_size(monkeypatch, nothing):
-    monkeypatch.setattr(catalogue, "load", lambda config: task_of(vehicles=[nothing, (X, Y)]))
+    monkeypatch.setattr(factory, "load", lambda config: task_of(vehicles=[nothing, (X, Y)]))
     assert update(Supervised(settings.load({"fleet.declared-examples": 30}))) == 2
     with pytest.raises(InputError, match="vehicle 0 cannot be used: it is empty"):
         Supervised(settings.load({"privacy.seeded": True}))

@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 from PIL import Image
 
-from sojourn import settings
+from sojourn.config import settings
 from sojourn.errors import InputError
-from sojourn.tasks import catalogue, cifar, cost, datasets, idx, models, partition
+from sojourn.tasks import cifar, cost, datasets, factory, idx, models, partition
 
 PICTURES = np.random.default_rng(0).integers(256, size=(24, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(24, dtype=np.uint8) % 3
 
 
 def task(name, **more):
-    return catalogue.load(settings.load({"task": {"name": name, **more}, "fleet.size": 2}))
+    return factory.load(settings.load({"task": {"name": name, **more}, "fleet.size": 2}))
 
 
 def test_the_sample_is_split_without_overlap_and_apart_from_the_test_set():

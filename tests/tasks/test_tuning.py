@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from sojourn.client.sgd import SGD
-from sojourn.tasks.tuning import tune
+from sojourn.tasks.fusion import tune
 
 
 class Written(nn.Module):

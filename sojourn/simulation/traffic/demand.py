@@ -8,7 +8,7 @@ import numpy as np
 import sumolib
 
 from sojourn.errors import InputError
-from sojourn.seeds import stream
+from sojourn.numerics import stream
 from sojourn.simulation.traffic.generated import GRID_PACE, endless_scenario
 from sojourn.simulation.traffic.scenario import Scenario
 

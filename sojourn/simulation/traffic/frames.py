@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from sojourn.radio.cells import Floats, Ints
+from sojourn.numerics import Floats, Ints
 from sojourn.simulation.traffic.geography import Projection
 
 

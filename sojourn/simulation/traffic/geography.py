@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sojourn.radio.cells import Floats
+from sojourn.numerics import Floats
 
 
 @dataclass(frozen=True)

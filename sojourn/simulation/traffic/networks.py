@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from sojourn.errors import InputError
-from sojourn.radio.cells import Floats
+from sojourn.numerics import Floats
 from sojourn.simulation.traffic import programs
 from sojourn.simulation.traffic.geography import Projection
 

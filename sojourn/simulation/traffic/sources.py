@@ -11,10 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from sojourn.config import Config, TrafficSettings
+from sojourn.config import Config
+from sojourn.config.keys import TrafficSettings
+from sojourn.config.settings import TRACI_SCHEME
 from sojourn.errors import InputError
-from sojourn.seeds import stream
-from sojourn.settings import TRACI_SCHEME
+from sojourn.numerics import stream
 from sojourn.simulation.traffic import (
     cache,
     contents,

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from sojourn import settings
+from sojourn.config import settings
 from sojourn.errors import InputError, RunFailedError
 from sojourn.simulation.traffic import cache
 from sojourn.simulation.traffic.frames import Frame

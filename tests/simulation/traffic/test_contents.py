@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from sojourn import settings
+from sojourn.config import settings
 from sojourn.simulation.traffic import sources
 
 FILES = {

@@ -15,8 +15,9 @@ from flwr.serverapp.strategy import FedAvg
 from sumolib.miscutils import getFreeSocketPort
 from typer.testing import CliRunner
 
-from sojourn import settings, simulate
+from sojourn import simulate
 from sojourn.cli import app
+from sojourn.config import settings
 from sojourn.errors import InputError, RunFailedError
 from sojourn.simulation import MobileGrid
 from sojourn.simulation.traffic import cache, programs, recorded

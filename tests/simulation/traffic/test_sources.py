@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from sumolib.miscutils import getFreeSocketPort
 
-from sojourn import settings
+from sojourn.config import settings
 from sojourn.errors import InputError
 from sojourn.simulation.traffic import cache, programs, recorded
 from sojourn.simulation.traffic.sources import open_traffic

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sojourn import settings
+from sojourn.config import settings
 from sojourn.errors import InputError
 from sojourn.simulation.survey import survey
 from sojourn.simulation.traffic import programs

@@ -26,16 +26,16 @@ def train(message, context):
 
 @server.main()
 def main(grid, context):
-    from sojourn import settings
+    from sojourn.config import settings
+    from sojourn.deploy.live_fleet import LiveFleet, Members
     from sojourn.scheduler import Chosen, Random
-    from sojourn.server.live_fleet import LiveFleet, Members
     from sojourn.strategies import FedAvg
 
     folder, rounds = Path(context.run_config["folder"]), []
 
     def play(name, strategy, grid, deadline_s=120, close_at=None, scheduler=None):
         strategy.deadline_s, strategy.close_at = deadline_s, close_at
-        strategy.recruiter.scheduler = scheduler or Random()
+        strategy.selector.scheduler = scheduler or Random()
         zeros = ArrayRecord([np.zeros(100_000)])
         arrays, _ = strategy.train_round(len(rounds) + 1, zeros, ConfigRecord(), grid)
         took_s = strategy.dispatcher.fleet.now() - strategy.round.start_s

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sojourn.radio.cells import Floats, Ints
+from sojourn.numerics import Floats, Ints
 
 FASTEST_MPS = 70.0
 

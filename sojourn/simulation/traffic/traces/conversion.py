@@ -12,7 +12,7 @@ from duckdb import DuckDBPyConnection
 from pyarrow import compute, parquet
 
 from sojourn.errors import InputError, RunFailedError
-from sojourn.radio.cells import Floats
+from sojourn.numerics import Floats
 from sojourn.simulation.traffic.frames import NOBODY, Frame, Frames, Traffic, trip_numbers
 from sojourn.simulation.traffic.geography import Projection
 from sojourn.simulation.traffic.traces import cleaning

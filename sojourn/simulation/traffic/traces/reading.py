@@ -8,7 +8,7 @@ from pathlib import Path
 
 import duckdb
 
-from sojourn.config import TrafficSettings
+from sojourn.config.keys import TrafficSettings
 from sojourn.errors import InputError
 from sojourn.simulation.traffic import cache, contents
 from sojourn.simulation.traffic.frames import Traffic

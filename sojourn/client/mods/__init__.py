@@ -1,0 +1,1 @@
+"""The Flower mods that score, protect and mask a vehicle's update."""

@@ -1,0 +1,66 @@
+"""Defaults that depend on other settings. docs/results.md has the evidence for the tuned ones."""
+
+from typing import Any
+
+from sojourn.config.keys import Config
+
+RADIO_TASK = "radio"
+DATA_SETS = ("fashion-mnist-sample", "fashion-mnist", "emnist", "cifar10")
+NAMED_TRAFFIC = ("grid", "highway", "parked")
+
+TUNED: dict[str, Any] = {
+    "rounds": 100,
+    "round.deadline": None,
+    "round.growth": "constant",
+    "train.batch-size": 16,
+    "train.learning-rate": 0.06,
+    "train.momentum": 0.7,
+    "train.count-seen": True,
+    "train.logit-adjustment": 1.0,
+    "strategy.amplification": "none",
+    "strategy.server-momentum": 0.6,
+}
+TUNED_PRIVATE: dict[str, Any] = {
+    "round.growth": "constant",
+    "train.learning-rate": 0.1,
+    "strategy.amplification": "none",
+    "strategy.server-momentum": 0.5,
+}
+RADIO: dict[str, Any] = {
+    "traffic.source": "highway",
+    "roadside.units": 5,
+    "roadside.radius-m": 200.0,
+    "radio.bandwidth-mhz": 10.0,
+    "round.vehicles": 256,  # every unit
+    "round.growth": "constant",
+    "train.learning-rate": 0.004,
+    "strategy.name": "dhm",
+    "scheduler.name": "random",
+    "privacy.clip": 0.005,
+    "secure-aggregation.min-cohort": 3,
+}
+ALL = (TUNED, TUNED_PRIVATE, RADIO)
+KEYS = tuple(dict.fromkeys(key for recipe in ALL for key in recipe))
+
+
+def implied(config: Config) -> dict[str, Any]:
+    if config.task.name == RADIO_TASK:
+        placed = config.roadside.positions or config.roadside.table
+        return RADIO | ({"roadside.units": 1} if placed else {})
+    if recipe(config) == "paper":
+        return {}
+    return TUNED_PRIVATE if config.privacy.enabled else TUNED
+
+
+def recipe(config: Config) -> str:
+    """Nothing was tuned on users' own tasks, so those have to ask for `tuned`."""
+    return config.strategy.recipe or ("tuned" if config.task.name in DATA_SETS else "paper")
+
+
+def noise_is_secret(config: Config) -> bool:
+    """Whether a simulation draws its privacy noise from the system, and not from the seed."""
+    # The radio task's data is its traffic.
+    name, source = config.task.name, config.traffic.source
+    is_public = source in NAMED_TRAFFIC if name == RADIO_TASK else name in DATA_SETS
+    seeded = is_public if config.privacy.seeded is None else config.privacy.seeded
+    return config.privacy.enabled and not seeded

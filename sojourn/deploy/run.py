@@ -1,0 +1,100 @@
+"""The round loop on real nodes. Their ledgers are their own, and never go back."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flwr.serverapp import Grid
+
+from sojourn.client.supervised import Supervised
+from sojourn.client.workload import Workload
+from sojourn.config import Config, settings
+from sojourn.deploy.live_fleet import BEACON_S, LiveFleet, Members
+from sojourn.errors import InputError, RunFailedError
+from sojourn.numerics import Floats, Ints
+from sojourn.privacy.keys import Roster
+from sojourn.protocol.fleet import UNLIMITED_STEPS, Outcome
+from sojourn.rounds.round import RoundStrategy
+from sojourn.server.factory import LONGEST_S
+from sojourn.server.folder import ALIVE
+from sojourn.server.run import OnRound, Run
+from sojourn.server.summary import Summary
+from sojourn.storage.files import holding
+from sojourn.storage.state import State
+
+MESSAGE_SLACK_S = 15.0  # past the deadline, after which a node that never answered is free again
+
+
+def run_deployed(config: Config, grid: Grid, desk_url: str, on_round: OnRound) -> Summary:
+    if not config.out:
+        raise InputError("A run on real nodes needs a folder that is kept: set out=/results/NAME.")
+    with holding(Path(config.out).parent / ALIVE):
+        if finished := Summary.of_finished(Path(config.out)):
+            return finished
+        members = Members(grid, desk_url, (config.round.deadline or LONGEST_S) + MESSAGE_SLACK_S)
+        every_round = settings.load(config, {"checkpoint-every-s": 0})
+        return DeployedRun(every_round, members).execute(grid, on_round)
+
+
+class DeployedRun(Run):
+    IS_SIMULATED = False
+    WEIGHT_HEADROOM = 10
+
+    _fleet: LiveFleet
+
+    def __init__(self, config: Config, members: Members) -> None:
+        self._members = members
+        super().__init__(config, resume=True)
+
+    def _load_workload(self, config: Config, noised_counts: Floats | None) -> Workload:
+        return Supervised(config)
+
+    def _enrol(self) -> tuple[Config, Roster | None]:
+        config, roster = self.config, Roster.from_json(self._members.overview.roster)
+        size = max(len(self._members.vehicles()), config.round.vehicles)
+        # Real traffic is not simulated, and a real round always has a deadline.
+        self._roster, real = self._members.overview.roster, {"traffic.source": settings.AUTO}
+        world = settings.load(config, real | {"fleet.size": size})
+        return world, roster if config.secure_aggregation.enabled else None
+
+    def _open(self, workers: Grid, stack: contextlib.ExitStack) -> LiveFleet:
+        return LiveFleet(self._members, self._world)
+
+    def _round(self) -> tuple[dict[str, Any], str | None]:
+        """Budgets are for life, so nobody is asked until enough are there to open a batch."""
+        masks, rule = self.config.secure_aggregation, self._rule
+        if masks.enabled:
+            rule.min_cohort = max(rule.min_cohort, Roster.from_json(self._roster).min_cohort)
+        while True:
+            able = np.count_nonzero(self._fleet.statuses().steps_left) + len(
+                rule.dispatcher.unsettled
+            )
+            if self._members.overview.roster != self._roster:
+                raise RunFailedError(
+                    "The roster has changed, so the run starts again from its checkpoint."
+                )
+            if able >= rule.min_cohort or self._is_spent():
+                return super()._round()
+            self._fleet.sleep(BEACON_S)
+
+    @property
+    def _saved_strategy(self) -> RoundStrategy:
+        """Not the masks: a round that was cut short starts afresh, under today's roster."""
+        return self._rule
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        dispatcher = self._rule.dispatcher
+        dispatcher.cancel()
+        dispatcher.release(list(dispatcher.held), Outcome.BELOW_COHORT)
+
+    def _steps_left(self) -> Ints:
+        """A vehicle that has not been heard, or has yet to join, may have any number."""
+        known, numbers = self._fleet.budgets, self._members.vehicles()
+        awaited = [None] * (self._rule.min_cohort - len(numbers))
+        return np.array([known[n][0] if n in known else UNLIMITED_STEPS for n in numbers + awaited])
+
+    def _epsilon(self) -> float | None:
+        self._fleet.sleep(2 * BEACON_S)  # for what the last round cost
+        return max((spent for _, spent in self._fleet.budgets.values()), default=None)

@@ -1,0 +1,1 @@
+"""The scheduling policies, which propose who trains and by when."""

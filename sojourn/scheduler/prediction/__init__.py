@@ -1,0 +1,1 @@
+"""Prediction of how long a vehicle stays in coverage."""

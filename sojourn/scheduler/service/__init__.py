@@ -1,0 +1,1 @@
+"""A scheduler as an HTTP service, and the client that consults it."""

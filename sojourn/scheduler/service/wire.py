@@ -1,0 +1,157 @@
+"""An Offer and a Plan as the service's JSON."""
+
+import math
+from dataclasses import asdict, fields
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
+
+from sojourn.protocol.fleet import UNLIMITED_STEPS, Assignment, VehicleStatus
+from sojourn.scheduler.offer import Choice, Experience, Offer, Plan
+
+MOST_VEHICLES = 20_000
+MAX_OVER_SELECTION = 10
+
+Amount = Annotated[float, Field(ge=0)]  # may be "Infinity"
+Rate = Annotated[float, Field(gt=0)]
+Finite = Annotated[float, Field(ge=-1e15, le=1e15)]
+Size = Annotated[float, Field(ge=0, le=1e15)]
+Count = Annotated[int, Field(ge=0, le=UNLIMITED_STEPS)]
+Positive = Annotated[int, Field(ge=1, le=UNLIMITED_STEPS)]
+# JSON has no infinity, so this is the one string that an answer may give for a number.
+Window = Annotated[float, BeforeValidator(lambda value: math.inf if value == "Infinity" else value)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
+
+
+class Vehicles(_Body):
+    """A table by columns."""
+
+    node_id: Annotated[list[Annotated[int, Field(ge=0, lt=2**64)]], Field(max_length=MOST_VEHICLES)]
+    position_m: list[tuple[Finite, Finite]]
+    velocity_mps: list[tuple[Finite, Finite]]
+    step_s: list[Size]
+    prepare_s: list[Size]
+    examples: list[Count]
+    full_steps: list[Positive]
+    steps_left: list[Count]
+    quality: list[Finite]
+    bandwidth_hz: list[Rate]
+    download_bps: list[Rate]
+    upload_bps: list[Rate]
+    sojourn_s: list[Amount]
+    typical_sojourn_s: list[Amount]
+    cell: list[Count]
+    turns: list[Count]
+    deliveries: list[Count]
+    last_round: list[Count]
+    loss: list[Size]
+
+    @model_validator(mode="after")
+    def _is_a_table(self) -> Self:
+        if not self.node_id or any(len(column) != len(self.node_id) for _, column in self):
+            raise ValueError("every column needs one entry for each of at least one vehicle")
+        return self
+
+
+class Booking(_Body):
+    cell: Count
+    slot_s: Size
+    upload_end_s: Size
+    bandwidth_hz: Rate
+
+
+class Request(_Body):
+    run: Annotated[str, Field(min_length=1, max_length=64)]
+    vehicles: Vehicles
+    in_flight: Annotated[list[Booking], Field(max_length=MOST_VEHICLES)]
+    server_round: Positive
+    now_s: Size
+    deadline_s: Amount
+    places: Annotated[int, Field(ge=1, le=MOST_VEHICLES)]
+    model_bits: Size
+    band_hz: Rate
+    overhead_s: Size
+    keeps_partial_work: bool
+    least_steps: Positive
+    margin: Size
+    elapsed_s: Size
+    round_steps: Size
+    mean_turns: Size
+    arrivals_per_s: Size
+
+    @classmethod
+    def of(cls, run: str, offer: Offer) -> Self:
+        columns = (
+            vars(offer.vehicles) | vars(offer.past) | {n: getattr(offer, n) for n in _OWN_COLUMNS}
+        )
+        bookings = [
+            Booking(cell=c.cell, upload_end_s=c.upload_end_s, **_booked(asdict(c.assignment)))
+            for c in offer.in_flight
+        ]
+        vehicles = Vehicles(**{name: column.tolist() for name, column in columns.items()})
+        scalars = {name: getattr(offer, name) for name in _scalars()}
+        return cls(run=run, vehicles=vehicles, in_flight=bookings, **scalars)
+
+    def offer(self) -> Offer:
+        columns = {name: np.array(column) for name, column in self.vehicles}
+        columns["node_id"] = np.array(self.vehicles.node_id, np.uint64)
+        return Offer(
+            vehicles=VehicleStatus(*(columns[field.name] for field in fields(VehicleStatus))),
+            past=Experience(*(columns[field.name] for field in fields(Experience))),
+            in_flight=[
+                Choice(-1, Assignment(**_booked(dict(b))), b.cell, b.upload_end_s)
+                for b in self.in_flight
+            ],
+            **{name: columns[name] for name in _OWN_COLUMNS},  # type: ignore[arg-type]
+            **{name: getattr(self, name) for name in _scalars()},
+        )
+
+
+class Policy(BaseModel, strict=True):
+    over_selection: Annotated[float, Field(ge=1, le=MAX_OVER_SELECTION, allow_inf_nan=False)] | None
+
+
+class Answer(_Body, strict=True):
+    rows: Annotated[list[Count], FailFast()]
+    window_s: Annotated[list[Window], FailFast()]
+    bandwidth_share: Annotated[list[Size], FailFast()]  # more than 1 counts as 1
+    alpha_exponent: Annotated[list[Finite], FailFast()]  # `Offer.fill` clips it to 0 to 1
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        """The plan is not checked here, so that the run that gets it can say what is wrong."""
+        wishes = np.broadcast_arrays(plan.window_s, plan.bandwidth_share, plan.alpha_exponent)
+        lists = [part.tolist() for part in (plan.rows, *wishes)]
+        return cls.model_construct(**dict(zip(cls.model_fields, lists, strict=True)))
+
+    def plan(self, vehicles: int) -> Plan:
+        """Raises ValueError unless this is a plan for an offer of so many vehicles."""
+        columns = {name: np.array(column, float) for name, column in self if name != "rows"}
+        for name, column in columns.items():
+            if len(column) != vehicles:
+                raise ValueError(f"{name} has {len(column)} entries for {vehicles} vehicles")
+        rows, window_s = np.array(self.rows, np.int64), columns["window_s"]
+        if rows.max(initial=0) >= vehicles:
+            raise ValueError(f"rows has {rows.max()}, but the offer's last row is {vehicles - 1}")
+        # A vehicle that is not chosen may well have no time left.
+        wrong = np.isnan(window_s)
+        wrong[rows] |= window_s[rows] <= 0
+        if wrong.any():
+            row = wrong.argmax()
+            raise ValueError(f"window_s.{row} should be positive, but is {window_s[row]}")
+        return Plan(rows, **columns)
+
+
+_OWN_COLUMNS = ("sojourn_s", "typical_sojourn_s", "cell")
+
+
+def _scalars() -> list[str]:
+    return [name for name in Request.model_fields if name not in ("run", "vehicles", "in_flight")]
+
+
+def _booked(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in ("slot_s", "bandwidth_hz")}

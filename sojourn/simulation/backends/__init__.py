@@ -1,0 +1,1 @@
+"""The client backends, which do the vehicles' real work for a simulated road."""

@@ -1,0 +1,61 @@
+"""A simulation on this machine's cores."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from sojourn.client.app import app
+from sojourn.client.loaded import Handover
+from sojourn.client.workload import device_of
+from sojourn.config import Config, settings
+from sojourn.errors import InputError
+from sojourn.server.run import OnRound
+from sojourn.server.summary import Summary
+from sojourn.server.unused_settings import NO_CHANGES, Changes
+from sojourn.simulation.backends.pool import WorkerPool
+from sojourn.simulation.run import SimulatedRun
+
+MOST_GPU_WORKERS = 4  # each holds a CUDA context of its own
+
+
+def simulate(
+    config: settings.Settings = None, on_round: OnRound | None = None, resume: bool = False
+) -> Summary:
+    """Run a simulation, and write its run folder.
+
+    `config` is a Config, a mapping of dotted keys, or the path of a TOML file. `on_round` is
+    called with each row of `rounds.csv`. With `resume`, a run that `out` holds goes on from
+    its last checkpoint.
+    """
+    return simulate_changed(settings.load(config), NO_CHANGES, on_round, resume)
+
+
+def simulate_changed(
+    config: Config, changes: Changes, on_round: OnRound | None = None, resume: bool = False
+) -> Summary:
+    """As `simulate`, for a configuration that was made by changing another."""
+    if resume and not config.out:
+        raise InputError("--resume needs the run's folder in --out.")
+    finished = resume and Summary.of_finished(Path(config.out))
+    if resume and not finished and config.traffic.source.startswith(settings.TRACI_SCHEME):
+        raise InputError("A run in an attached SUMO cannot be resumed: its traffic is gone.")
+    run = SimulatedRun(config, resume, changes)
+    return finished.checked() if finished else execute(run, on_round)
+
+
+def execute(run: SimulatedRun, on_round: OnRound | None = None) -> Summary:
+    on_cpu = run.workload.device.type == "cpu"
+    useful = min(cores(), run.config.round.vehicles, 10**9 if on_cpu else MOST_GPU_WORKERS)
+    handed = Handover(run.workload)
+    pool = WorkerPool(app, run.config.workers or useful, fork=on_cpu, prepare=handed)
+    with contextlib.closing(pool) as workers:
+        return run.execute(workers, on_round)
+
+
+def parallel_runs(config: Config) -> int:
+    """How many runs this machine should have going at once."""
+    return cores() if device_of(config.device).type == "cpu" else min(cores(), MOST_GPU_WORKERS)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

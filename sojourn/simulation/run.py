@@ -1,0 +1,74 @@
+"""The round loop on a simulated road, whose vehicles are hosted on whichever Grid is given."""
+
+import contextlib
+import shlex
+
+from flwr.serverapp import Grid
+
+from sojourn.client.supervised import Supervised
+from sojourn.client.workload import Workload
+from sojourn.config import Config
+from sojourn.config.recipes import RADIO_TASK
+from sojourn.numerics import Floats, Ints
+from sojourn.privacy.keys import Roster
+from sojourn.server.run import OnRound, Run
+from sojourn.server.summary import Summary
+from sojourn.simulation.backends.builtin import HostedOwners
+from sojourn.simulation.backends.enrolment import Enrolment
+from sojourn.simulation.grid import MobileGrid
+from sojourn.simulation.traffic import sources
+from sojourn.simulation.traffic.programs import SumoLostError
+from sojourn.storage.state import State
+
+
+def load_workload(config: Config, noised_counts: Floats | None = None) -> Workload:
+    if config.task.name != RADIO_TASK:
+        return Supervised(config, noised_counts)
+    from sojourn.client.radio import RadioUnits
+    from sojourn.simulation.radio_scenario import load_scenario
+
+    return RadioUnits(config, load_scenario(config))
+
+
+class SimulatedRun(Run):
+    IS_SIMULATED = True
+
+    def execute(self, workers: Grid, on_round: OnRound | None = None) -> Summary:
+        try:
+            return super().execute(workers, on_round)
+        except SumoLostError as error:
+            if not hasattr(self, "_folder"):  # the run had not begun
+                raise
+            raise SumoLostError(
+                f"{error} What was saved is intact. "
+                f"Go on with: sojourn run --resume --out {shlex.quote(str(self._folder.path))}"
+            ) from None
+
+    def _load_workload(self, config: Config, noised_counts: Floats | None) -> Workload:
+        return load_workload(config, noised_counts)
+
+    def _traffic_digest(self) -> str:
+        return sources.digest(self.config)
+
+    def _enrol(self) -> tuple[Config, Roster | None]:
+        self._enrolment = Enrolment(self.workload)
+        return self.workload.fleet_config, self._enrolment.roster
+
+    def _open(self, workers: Grid, stack: contextlib.ExitStack) -> MobileGrid:
+        self._owners = HostedOwners(workers, self.workload, self._enrolment)
+        return stack.enter_context(
+            MobileGrid(workers, self._world, min_vehicles=0, owners=self._owners)
+        )
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"backend": self._owners.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._owners.load_state_dict(state["backend"])
+
+    def _steps_left(self) -> Ints:
+        return self._owners.steps_left
+
+    def _epsilon(self) -> float | None:
+        return self._budget.epsilon_after(self._private_steps()) if self._budget else None

@@ -1,0 +1,1 @@
+"""What is kept on disk: atomic files, saved state and trained networks."""

@@ -1,0 +1,121 @@
+"""A `state_dict` as JSON and raw bytes, and back. Unlike a pickle, it can name no code to run.
+
+A state holds numbers, text, bytes, arrays, tensors, random generators, Flower's records, and the
+usual containers of these. What it holds twice is stored once.
+"""
+
+import importlib
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+
+State = dict[str, Any]
+
+_MAPPINGS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (dict, Counter, OrderedDict, ArrayRecord, ConfigRecord, MetricRecord, RecordDict)
+}
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set)}
+
+
+def state_of(plugin: Any) -> State:
+    """Return a plug-in's `state_dict`, or without one, those of its attributes that are data."""
+    if hasattr(plugin, "load_state_dict"):
+        return dict(plugin.state_dict())
+    return {name: value for name, value in vars(plugin).items() if _is_data(value)}
+
+
+def restore(plugin: Any, state: Mapping[str, Any]) -> None:
+    """Put back what `state_of` gave."""
+    getattr(plugin, "load_state_dict", vars(plugin).update)(state)
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.blob = bytearray()
+        self._seen: dict[int, tuple[int, Any]] = {}  # the object is held, so that its id stays its
+
+    def encode(self, item: Any) -> Any:
+        """Raise TypeError for what is not data."""
+        if item is None or type(item) in (bool, int, float, str):
+            return item
+        if isinstance(item, np.generic):
+            return ["scalar", self.encode(np.asarray(item))]
+        if id(item) in self._seen:
+            return ["again", self._seen[id(item)][0]]
+        encoded = self._contents(item)
+        self._seen[id(item)] = len(self._seen), item
+        return encoded
+
+    def _contents(self, item: Any) -> list[Any]:
+        kind = type(item)
+        if kind is bytes:
+            self.blob += item
+            return ["bytes", len(self.blob) - len(item), len(self.blob)]
+        if kind is np.ndarray and not item.dtype.hasobject:
+            return ["ndarray", item.dtype.str, item.shape, self.encode(item.tobytes())]
+        if kind.__module__.startswith("torch") and hasattr(item, "numpy"):
+            return ["tensor", self.encode(item.numpy(force=True))]
+        if kind is np.random.Generator:
+            return ["generator", self.encode(item.bit_generator.state)]
+        if kind is Array:
+            return ["Array", item.dtype, item.shape, item.stype, self.encode(item.data)]
+        if (name := "dict" if kind is defaultdict else kind.__name__) in _MAPPINGS:
+            return [name, [[self.encode(key), self.encode(each)] for key, each in item.items()]]
+        if name in _SEQUENCES:
+            return [name, [self.encode(each) for each in item]]
+        raise TypeError(f"a {kind.__name__} cannot be saved")
+
+
+class Decoder:
+    def __init__(self, blob: bytes) -> None:
+        self._blob = blob
+        self._seen: list[Any] = []
+
+    def decode(self, encoded: Any) -> Any:
+        match encoded:
+            case ["scalar", array]:
+                return self.decode(array)[()]
+            case ["again", index]:
+                return self._seen[index]
+            case list():
+                self._seen.append(item := self._contents(encoded))
+                return item
+        return encoded
+
+    def _contents(self, encoded: list[Any]) -> Any:
+        match encoded:
+            case ["bytes", start, stop]:
+                return self._blob[start:stop]
+            case ["ndarray", dtype, shape, data]:
+                return np.frombuffer(self.decode(data), dtype).reshape(shape).copy()
+            case ["tensor", array]:
+                return importlib.import_module("torch").from_numpy(self.decode(array))
+            case ["generator", state]:
+                return generator(self.decode(state))
+            case ["Array", dtype, shape, stype, data]:
+                return Array(dtype, tuple(shape), stype, self.decode(data))
+            case [name, items] if name in _MAPPINGS:
+                return _MAPPINGS[name]({self.decode(key): self.decode(each) for key, each in items})
+            case [name, items] if name in _SEQUENCES:
+                return _SEQUENCES[name](self.decode(each) for each in items)
+        raise ValueError("an entry is of no known kind")
+
+
+def generator(state: Mapping[str, Any]) -> np.random.Generator:
+    """Return a random generator that goes on from this state of its bit generator."""
+    kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+    bits = kinds[state["bit_generator"]]()
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+def _is_data(item: Any) -> bool:
+    try:
+        Encoder().encode(item)
+    except (TypeError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,37 @@
+"""Trained networks on disk, as safetensors that say what they are."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors import torch as torch_files
+from torch import Tensor, nn
+
+from sojourn.errors import InputError
+from sojourn.storage.files import write_atomically
+
+FORMAT = 1
+
+
+def save(path: Path, kind: str, network: nn.Module, shape: Mapping[str, Any]) -> None:
+    label = json.dumps({"format": FORMAT, "kind": kind, "shape": shape})
+    tensors = {name: tensor.cpu().clone() for name, tensor in network.state_dict().items()}
+    write_atomically(path, torch_files.save(tensors, {"sojourn": label}))
+
+
+def load(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, and the shape that the network was made with."""
+    try:
+        with safe_open(path, "pt") as file:
+            label = json.loads((file.metadata() or {}).get("sojourn", "{}"))
+            # Copied, since the last bit of a product depends on how its memory is aligned.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError, ValueError) as error:
+        raise InputError(f"Cannot read the {kind} in {path}: {error}") from None
+    if (label.get("kind"), label.get("format")) != (kind, FORMAT):
+        raise InputError(
+            f"{path} is not a {kind} of format {FORMAT}, but: {label or 'unlabelled'}."
+        )
+    return tensors, label["shape"]

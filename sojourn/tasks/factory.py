@@ -1,0 +1,105 @@
+"""From `task.name` to a Task."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from sojourn.config import Config, plugins, recipes
+from sojourn.config.keys import TaskSettings
+from sojourn.errors import InputError
+from sojourn.numerics import Ints, stream
+from sojourn.tasks import datasets, models, partition, user_files
+from sojourn.tasks.examples import Rows
+from sojourn.tasks.public_rows import uniforms
+from sojourn.tasks.task import Task
+
+DATASETS: dict[str, Callable[[TaskSettings], datasets.Splits]] = {
+    "fashion-mnist-sample": datasets.fashion_mnist_sample,
+    "fashion-mnist": datasets.fashion_mnist,
+    "emnist": datasets.emnist,
+    "cifar10": datasets.cifar10,
+}
+
+
+def load(config: Config) -> Task:
+    name = config.task.name
+    if name in DATASETS:
+        return federate(DATASETS[name](config.task), config)
+    if plugins.is_reference(name):
+        return _users_task(config)
+    if Path(name).exists():
+        return federate(user_files.load(config.task, recipes.noise_is_secret(config)), config)
+    raise InputError(
+        f"task.name is not {', '.join(DATASETS)} or module:attribute, "
+        f"and there is no file or folder {name}."
+    )
+
+
+@dataclass(frozen=True)
+class SharedOut(Task):
+    """A task that we made from one data set, with what its user should know about that."""
+
+    notices: Sequence[str] = ()
+
+
+def federate(splits: datasets.Splits, config: Config) -> Task:
+    train, validation = splits.train, splits.validation
+    if validation is None:
+        order = stream(config.seed, "validation").permutation(len(train))
+        held = round(config.task.validation * len(order))
+        validation, train = train.subset(order[:held]), train.subset(order[held:])
+    if (vehicles := config.fleet.size) > len(train):
+        raise InputError(f"fleet.size is {vehicles}, but there are {len(train)} examples to share.")
+    is_private = splits.validation is not None
+    shares = _private_shares(splits, config) if is_private else _shares(train, config)
+    shape = tuple(train.inputs.shape[1:])
+    model = config.task.model or models.default_for(shape, config.privacy.enabled)
+    return SharedOut(
+        model=partial(models.build, model, shape, splits.outputs),
+        vehicles=[train.subset(rows) for rows in shares],
+        test=splits.test,
+        validation=validation or None,
+        notices=splits.notices,
+    )
+
+
+def _shares(train: Rows, config: Config) -> list[Ints]:
+    random, vehicles = stream(config.seed, "partition"), config.fleet.size
+    if config.task.partition == "iid":
+        return partition.iid(len(train), vehicles, random)
+    targets = train.all_targets().numpy()
+    groups = partition.groups_of(targets, targets)
+    return partition.dirichlet(groups, vehicles, config.task.dirichlet_alpha, random)
+
+
+def _private_shares(splits: datasets.Splits, config: Config) -> list[Ints]:
+    train, vehicles = splits.train, config.fleet.size
+    targets, count = train.all_targets().numpy(), max(splits.outputs, partition.DECILES)
+    proportions = np.full((count, vehicles), 1 / vehicles)
+    if config.task.partition == "dirichlet":
+        alphas = np.full(vehicles, config.task.dirichlet_alpha)
+        proportions = stream(config.seed, "partition").dirichlet(alphas, count)
+    groups = partition.groups_of(targets, splits.test.all_targets().numpy())
+    draws = uniforms((train.inputs.numpy()[train.rows], targets), f"holder {config.seed}")
+    return partition.by_record(groups, draws, proportions)
+
+
+def _users_task(config: Config) -> Task:
+    name = config.task.name
+    if config.task.model:
+        raise InputError(f"task.model does not apply to {name}, which brings its own model.")
+    task = plugins.load(name, "task.name")
+    try:
+        if callable(task):
+            task = task(config) if inspect.signature(task).parameters else task()
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"task.name: {name} failed: {plugins.describe(error)}") from error
+    if not isinstance(task, Task):
+        raise InputError(f"task.name: {name} gives a {type(task).__name__}, not a sojourn.Task.")
+    return task

@@ -1,0 +1,161 @@
+"""What both learners share. One network serves every vehicle, so it fits a cell of any size."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sojourn.radio.edge import SLOT_S, USUAL_BITS, Observation, Seen
+from sojourn.radio.episodes import Policy, Scenario
+from sojourn.radio.noma import Allocation
+from sojourn.tasks.radio.decoder import CHOICES, decode
+
+FEATURES = 17
+HARMLESS_LEAK = 30.0  # about the interference that a unit hears in any case, over its noise
+TARGET_PACE = 0.05
+
+
+@dataclass(frozen=True)
+class Size:
+    width: int = 64  # of the two dense layers
+    memory: int = 32  # of DRQN's LSTM
+    memory_layers: int = 1
+    discount: float = 0.85
+
+
+SIZES = {"small": Size(), "paper": Size(128, 64, 2, 0.99)}
+
+
+class Experience(NamedTuple):
+    """Episodes of single cells, as (episodes, slots, seats, ...). One more slot is seen."""
+
+    seen: Tensor
+    choice: Tensor
+    credit: Tensor
+
+    def after(self, earlier: "Experience | None", most: int) -> Self:
+        """A replay buffer of the latest episodes."""
+        pairs = zip(earlier, self, strict=True) if earlier else zip(self)
+        return type(self)(*(torch.cat(pair)[-most:] for pair in pairs))
+
+
+def nuisance(seen: Tensor, channel: Tensor, power: Tensor) -> Tensor:
+    """What each vehicle's sending does to other cells, which its own cell's reward leaves out."""
+    return torch.log1p(seen[..., Seen.LEAK] * power * (channel >= 0) / HARMLESS_LEAK)
+
+
+def features(seen: Tensor) -> Tensor:
+    """Of about unit size, and with what a vehicle should know of the others in its cell."""
+    column, safe = seen.unbind(-1), seen.clamp(min=1e-3).unbind(-1)
+    busy, snr = column[Seen.TASKS] > 0, safe[Seen.SNR]
+    local_s = column[Seen.CYCLES] / safe[Seen.CPU_HZ]
+    cell_cycles = column[Seen.CYCLES].sum(dim=-1, keepdim=True)
+    efficiency = torch.log2(1 + snr / safe[Seen.NOISE_RISE])
+    parts = [
+        busy,
+        column[Seen.NEW],
+        column[Seen.TASKS] / 2,
+        column[Seen.AGE_S] / SLOT_S,
+        column[Seen.BITS] / USUAL_BITS,
+        local_s / SLOT_S,
+        2 * column[Seen.CPU_HZ] / 1e9 - 2,
+        column[Seen.BATTERY],
+        snr.log10() / 1.5 - 2,
+        safe[Seen.NOISE_RISE].log10(),
+        safe[Seen.LEAK].log10() - 1,
+        torch.log1p(column[Seen.BITS] / (safe[Seen.WIDTH_HZ] * efficiency + 1) / SLOT_S),
+        cell_cycles / safe[Seen.UNIT_HZ] / SLOT_S,
+        busy.sum(dim=-1, keepdim=True) / safe[Seen.CHANNELS] - 2,
+        *(
+            _rank(values, busy) / safe[Seen.CHANNELS] - 1
+            for values in (snr, snr / safe[Seen.LEAK], local_s)
+        ),
+    ]
+    return torch.stack(parts, dim=-1).clamp(-8, 8) * column[Seen.PRESENT][..., None]
+
+
+def _rank(values: Tensor, busy: Tensor) -> Tensor:
+    """How many busy vehicles of the cell have more."""
+    return ((values[..., None, :] > values[..., None]) & busy[..., None, :]).sum(dim=-1)
+
+
+def dense(inputs: int, width: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        *(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()),
+        nn.Linear(width, outputs),
+    )
+
+
+class Agent(nn.Module, ABC):
+    SENDER_PRICE = 0.0  # for what a sender costs its own cell, where the learner cannot see that
+
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        self.size = size
+        # They shift all its choices, and are few enough to be learned under noise.
+        self.offsets = nn.ParameterDict({"choice": torch.zeros(CHOICES)})
+
+    @abstractmethod
+    def chooser(self, explore: bool) -> Callable[[Tensor], Tensor]:
+        """From features to choices, slot after slot of one episode."""
+
+    @abstractmethod
+    def loss(self, replay: Experience, inputs: Tensor, target: Self) -> Tensor:
+        """On a batch that it draws. `inputs` are the features of all that was seen."""
+
+    def policy(self, explore: bool = False, made: list[Tensor] | None = None) -> Policy:
+        choose = self.chooser(explore)
+
+        @torch.no_grad()
+        def act(observation: Observation) -> Allocation:
+            seen = torch.from_numpy(observation)
+            choice = choose(features(seen))
+            if made is not None:
+                made.append(choice)
+            return decode(seen, choice).allocation()
+
+        return act
+
+    def explore(
+        self,
+        scenario: Scenario,
+        units: slice,
+        episodes: int,
+        price: float,
+        random: np.random.Generator,
+    ) -> tuple[Experience, float]:
+        """These units' experience and mean reward, with their neighbours on the same policy."""
+        made: list[Tensor] = []
+        played = scenario.play(self.policy(True, made), scenario.train, episodes, random)
+        parts = (
+            played.seen,
+            torch.stack(made, 2).numpy(),
+            played.service.credit,
+            *played.allocation[:2],
+        )
+        seen, choice, credit, channel, power = (
+            torch.tensor(part[:, units], dtype=torch.float32).flatten(0, 1) for part in parts
+        )
+        credit -= price * nuisance(seen[:, :-1], channel, power) + self.SENDER_PRICE * (
+            channel >= 0
+        )
+        return Experience(seen, choice, credit), float(played.service.reward[:, units].mean())
+
+    def learn(
+        self, replay: Experience, updates: int, learning_rate: float, only_offsets: bool
+    ) -> None:
+        """The target network starts afresh, since the last one knew another model."""
+        target, inputs = copy.deepcopy(self).requires_grad_(False), features(replay.seen)
+        trained = (self.offsets if only_offsets else self).parameters()
+        optimizer = torch.optim.Adam(trained, learning_rate, fused=True)
+        behind, ahead = ([p.detach() for p in each.parameters()] for each in (target, self))
+        for _ in range(updates):
+            optimizer.zero_grad()
+            self.loss(replay, inputs, target).backward()
+            optimizer.step()
+            torch._foreach_lerp_(behind, ahead, TARGET_PACE)
