@@ -26,7 +26,7 @@ from scipy.optimize import differential_evolution
 import sojourn
 from sojourn.client.process import prepare
 from sojourn.config import settings
-from sojourn.lab import evaluation, radio_rivals
+from sojourn.lab import evaluation, radio_baselines
 from sojourn.lab.dry_run import DryRun
 from sojourn.privacy.budget import Budget
 from sojourn.radio import edge
@@ -73,7 +73,7 @@ def kilobytes(out):
 def learner(kind, changes, _):
     units, scenario = load(changes | OPEN)
     curve = []
-    for number, policy in enumerate(getattr(radio_rivals, kind)(units), 1):
+    for number, policy in enumerate(getattr(radio_baselines, kind)(units), 1):
         if number % BASE["evaluate-every"] == 0:
             curve.append(scenario.score(policy(), scenario.test)["reward"])
     validation = scenario.score(policy(), scenario.validation)["reward"]
@@ -109,7 +109,7 @@ def tiny(changes, _):
             policies = (at_random(random), Heuristic(), agent.policy())
             services = (edge.serve(world, network.vehicles, p(network.observe())) for p in policies)
             grid = [0.01, 0.1, 1], np.linspace(0.3, 1, 8)
-            best = radio_rivals.best_reward(world, network.vehicles, *grid)
+            best = radio_baselines.best_reward(world, network.vehicles, *grid)
             rewards.append([*(service.reward.item() for service in services), best])
     names = ("random", "heuristic", "warm start", "exhaustive")
     return dict(zip(names, np.mean(rewards, axis=0), strict=True))

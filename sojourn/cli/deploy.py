@@ -201,12 +201,12 @@ def desk(public: Path = BOX, results: Path = Path("/results")) -> None:
     with plain_errors():
         quieten_flower()
         from sojourn.deploy import compose
-        from sojourn.deploy.registry import Desk, create_app
-        from sojourn.deploy.supervisor import Conductor
+        from sojourn.deploy.registry import Registry, create_app
+        from sojourn.deploy.supervisor import Supervisor
 
-        conductor = Conductor(state := Desk(public), public, results)
+        conductor = Supervisor(state := Registry(public), public, results)
         threading.Thread(target=conductor.run_forever, daemon=True).start()
-        _serve(create_app(state), "127.0.0.1", compose.DESK_PORT)
+        _serve(create_app(state), "127.0.0.1", compose.REGISTRY_PORT)
 
 
 @app.command(rich_help_panel=SERVICES)

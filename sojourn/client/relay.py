@@ -14,7 +14,7 @@ from flwr.clientapp.typing import ClientAppCallable
 from sojourn.protocol.flower_internals import content_from_bytes, content_to_bytes, error_reply
 
 SOCKET_SETTING = "trainer"  # of a SuperNode's own configuration
-MOST_LABEL_BYTES, MOST_CONTENT_BYTES = 1 << 20, 1 << 30
+MAX_LABEL_BYTES, MAX_CONTENT_BYTES = 1 << 20, 1 << 30
 
 
 def relay_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -40,7 +40,7 @@ def write(file: BufferedIOBase, label: dict[str, Any], content: RecordDict) -> N
 
 
 def read(file: BufferedIOBase) -> tuple[dict[str, Any], RecordDict]:
-    label = json.loads(file.readline(MOST_LABEL_BYTES))
-    if not 0 <= label["bytes"] <= MOST_CONTENT_BYTES:
+    label = json.loads(file.readline(MAX_LABEL_BYTES))
+    if not 0 <= label["bytes"] <= MAX_CONTENT_BYTES:
         raise ValueError("the message is too large")
     return label, content_from_bytes(file.read(label["bytes"]))

@@ -21,7 +21,7 @@ from sojourn.config.plugins import describe
 from sojourn.config.settings import AUTO
 
 KEY = "shipment"  # beside the run's settings
-RAY_PATIENCE_S = 120.0
+RAY_TIMEOUT_S = 120.0
 
 log = logging.getLogger("flwr.sojourn")
 
@@ -64,7 +64,7 @@ def offer(workload: Workload) -> dict[str, str | bool]:
     """What to add to the settings, once Flower's Ray has started."""
     import ray
 
-    give_up_s = time.monotonic() + RAY_PATIENCE_S
+    give_up_s = time.monotonic() + RAY_TIMEOUT_S
     while not ray.is_initialized() and time.monotonic() < give_up_s:
         time.sleep(0.05)
     added: dict[str, str | bool] = {gpus.KEY: True} if workload.device.type == "cuda" else {}

@@ -10,6 +10,7 @@ def _lower(value: Any) -> Any:
 
 
 AnyCase = BeforeValidator(_lower)
+NameInAnyCase = BeforeValidator(lambda value: value if ":" in str(value) else _lower(value))
 
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
@@ -121,8 +122,10 @@ class RoadsideSettings(Section):
 
 
 class RadioSettings(Section):
-    channel: Annotated[Literal["umi", "mr-vfl"], AnyCase] = setting(
-        "umi", "3GPP TR 38.901 street canyon, or the paper's Table I"
+    channel: Annotated[str, NameInAnyCase] = setting(
+        "umi",
+        "`umi` is 3GPP TR 38.901's street canyon, and `mr-vfl` that paper's Table I. "
+        "`module:Class` is your own",
     )
     carrier_ghz: float = setting(5.9, "Carrier frequency", ge=0.5, le=100)
     bandwidth_mhz: float = setting(50.0, "A unit's band, shared by both directions", gt=0)
@@ -218,6 +221,21 @@ class TrainSettings(Section):
     )
 
 
+class ClientSettings(Section):
+    mods: str = setting(
+        "",
+        "Flower mods as `module:attribute`, with commas between them. They run inside the privacy "
+        "mods",
+    )
+    trainer: str = setting("", "A `module:Class` that makes the local update in place of ours")
+
+
+class CompressionSettings(Section):
+    name: Annotated[str | None, NameInAnyCase] = setting(
+        None, "How uploads are compressed: `none`, or a codec as `module:Class`. Auto is `none`"
+    )
+
+
 class StrategySettings(Section):
     name: str = setting(
         "avfl",
@@ -240,7 +258,8 @@ class StrategySettings(Section):
 class SchedulerSettings(Section):
     name: str = setting(
         "mamba",
-        "`mamba`, `greedy`, `random`, `filter`, `oort`, `feddate`, `planner`, or a service's URL",
+        "`mamba`, `greedy`, `random`, `filter`, `oort`, `feddate`, `planner`, a service's URL, "
+        "or `module:Class`",
     )
     policy: str = setting("", "`mamba`'s weights; the shipped ones if empty")
     predictor: Annotated[Literal["learned", "kinematic"], AnyCase] = setting(
@@ -314,6 +333,8 @@ class Config(Section):
     edge: EdgeSettings = EdgeSettings()
     round: RoundSettings = RoundSettings()
     train: TrainSettings = TrainSettings()
+    client: ClientSettings = ClientSettings()
+    compression: CompressionSettings = CompressionSettings()
     strategy: StrategySettings = StrategySettings()
     scheduler: SchedulerSettings = SchedulerSettings()
     privacy: PrivacySettings = PrivacySettings()

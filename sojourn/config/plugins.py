@@ -17,7 +17,8 @@ _imported: dict[Path, bytes] = {}  # users' source files, as this process last i
 
 
 def is_reference(name: str) -> bool:
-    return all(part.isidentifier() for part in name.rpartition(":")[2].split(".")) and ":" in name
+    module, _, attribute = name.rpartition(":")
+    return bool(module) and "://" not in name and all(map(str.isidentifier, attribute.split(".")))
 
 
 def anchor(reference: str, folder: Path) -> str:

@@ -3,9 +3,10 @@
 from typing import Any
 
 from sojourn.config.keys import Config
+from sojourn.config.registry import BUILT_IN
 
 RADIO_TASK = "radio"
-DATA_SETS = ("fashion-mnist-sample", "fashion-mnist", "emnist", "cifar10")
+DATA_SETS = tuple(BUILT_IN["task.name"])
 NAMED_TRAFFIC = ("grid", "highway", "parked")
 
 TUNED: dict[str, Any] = {

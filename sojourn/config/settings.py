@@ -12,7 +12,7 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from sojourn.config import recipes
+from sojourn.config import recipes, registry
 from sojourn.config.keys import Config, Section
 from sojourn.config.plugins import anchor, is_reference
 from sojourn.errors import InputError
@@ -223,11 +223,11 @@ def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def anchor_code(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    return dict(values) | {
-        key: anchor(values[key], folder)
-        for key in ("task.name", "strategy.name")
-        if isinstance(values.get(key), str) and is_reference(values[key])
-    }
+    anchored = dict(values)
+    for key in dict(registry.users_code(values)):
+        names = registry.names_in(key, values[key])
+        anchored[key] = ",".join(anchor(n, folder) if is_reference(n) else n for n in names)
+    return anchored
 
 
 def _nearest_key(key: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from cryptography.exceptions import UnsupportedAlgorithm
 
-from sojourn.config import Config, settings
+from sojourn.config import Config, registry, settings
 from sojourn.config.plugins import is_reference
 from sojourn.deploy import boxes, certificates, compose, terms
 from sojourn.deploy.beacons import Role
@@ -246,7 +246,7 @@ def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
 def _in_containers(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Path]]:
     """The settings with this machine's files named as a container sees them, and those files."""
     moved, files = dict(values), {}
-    for key in (*settings.PATH_KEYS, "strategy.name"):
+    for key in dict.fromkeys([*settings.PATH_KEYS, *dict(registry.users_code(values))]):
         text = str(values.get(key, ""))
         path = Path(text.rpartition(":")[0] if is_reference(text) else text)
         if key == "out" or not path.is_absolute() or path.parts[1:2] in (("box",), ("data",)):
@@ -266,7 +266,7 @@ def _host_and_port(server: str) -> tuple[str, int]:
         raise InputError(f"--server is {server!r}, but should be like fleet.example.org:9443.")
     if port in (
         compose.SUPERLINK_PORT,
-        compose.DESK_PORT,
+        compose.REGISTRY_PORT,
         compose.SCHEDULER_PORT,
         compose.FEED_PORT,
     ):

@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml
 
-from sojourn.server.app import DESK_VARIABLE
+from sojourn.server.app import REGISTRY_VARIABLE
 from sojourn.storage.files import write_atomically
 
-SUPERLINK_PORT, DESK_PORT, SCHEDULER_PORT, FEED_PORT = 9091, 8460, 8470, 8480
+SUPERLINK_PORT, REGISTRY_PORT, SCHEDULER_PORT, FEED_PORT = 9091, 8460, 8470, 8480
 SOCKET = "/run/sojourn/trainer.sock"
 IMAGE_USER = 10001
 SERVER_IMAGE, VEHICLE_IMAGE = (
@@ -62,14 +62,14 @@ def server(port: int, folder: str = ".", feed: bool = False) -> Services:
         "scheduler": _service(
             ["sojourn", "scheduler", "serve", "/box/settings.toml"], SCHEDULER_PORT, public
         ),
-        "desk": _service(["sojourn", "deploy", "desk"], DESK_PORT, public, results),
+        "desk": _service(["sojourn", "deploy", "desk"], REGISTRY_PORT, public, results),
         "proxy": _service(["nginx", "-e", "stderr", "-c", "/box/nginx.conf"], None, tls, public),
     }
     if feed:
         services["feed"] = _service(
             ["sojourn", "deploy", "feed", "/box/settings.toml"], FEED_PORT, public
         )
-    services["superexec"]["environment"][DESK_VARIABLE] = f"http://127.0.0.1:{DESK_PORT}"
+    services["superexec"]["environment"][REGISTRY_VARIABLE] = f"http://127.0.0.1:{REGISTRY_PORT}"
     services["proxy"]["image"] = PROXY_IMAGE
     services["proxy"]["healthcheck"] = {"test": ["CMD", "test", "-s", "/tmp/nginx.pid"]}
     for service in services.values():
@@ -129,7 +129,7 @@ http {{
     }}
     location = /v1/beacon {{
       client_max_body_size 4k;
-      proxy_pass http://127.0.0.1:{DESK_PORT}/v1/beacon;
+      proxy_pass http://127.0.0.1:{REGISTRY_PORT}/v1/beacon;
     }}
     location ~ ^/v1/feed/([0-9]+)$ {{ proxy_pass http://127.0.0.1:{FEED_PORT}/v1/feed/$1; }}
     location / {{ return 404; }}

@@ -13,7 +13,7 @@ from sojourn.privacy.keys import is_signed
 from sojourn.simulation.traffic.geography import Projection
 
 
-class Desk:
+class Registry:
     def __init__(self, public: Path) -> None:
         self._public = public
         self._heard: dict[str, Beacon] = {}
@@ -73,7 +73,7 @@ class Desk:
         return status.model_copy(update={"fix": fix})
 
 
-def create_app(desk: Desk) -> FastAPI:
+def create_app(desk: Registry) -> FastAPI:
     """Only the beacon's route is open through the proxy."""
     app = FastAPI(openapi_url=None)
 

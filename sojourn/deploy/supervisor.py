@@ -14,7 +14,7 @@ from sojourn.config import flower_app, settings
 from sojourn.deploy import certificates
 from sojourn.deploy.compose import SCHEDULER_PORT, SUPERLINK_PORT
 from sojourn.deploy.documents import A_RUN_MAY_SET, SETTINGS, STATUS
-from sojourn.deploy.registry import Desk
+from sojourn.deploy.registry import Registry
 from sojourn.deploy.terms import check_roster
 from sojourn.errors import InputError
 from sojourn.privacy.keys import Roster
@@ -29,8 +29,8 @@ START_S = 45.0  # for a ServerApp to show itself, and so the pause before one is
 log = logging.getLogger("flwr.sojourn")
 
 
-class Conductor:
-    def __init__(self, desk: Desk, public: Path, results: Path) -> None:
+class Supervisor:
+    def __init__(self, desk: Registry, public: Path, results: Path) -> None:
         self._desk, self._public, self._results = desk, public, results
         connection = {
             "address": f"127.0.0.1:{SUPERLINK_PORT}",

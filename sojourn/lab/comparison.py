@@ -30,7 +30,7 @@ from sojourn.simulation import local
 from sojourn.simulation.run import SimulatedRun
 from sojourn.storage.files import as_text, write_atomically
 
-MOST_RUNS = 10_000
+MAX_RUNS = 10_000
 
 Failure = tuple[str, InputError | RunFailedError]  # of the run with this name
 
@@ -63,8 +63,8 @@ def plan(base: Config, varied: Mapping[str, Sequence[Any]], seeds: int, out: Pat
             own = {"seed": seed, "out": out / "runs" / f"{name}_seed{seed}", "workers": 1}
             config = settings.load(base, changes | own)
             cases.append(Case({key: settings.dump(config)[key] for key in keys}, config))
-            if len(cases) > MOST_RUNS:
-                raise InputError(f"That is more than {MOST_RUNS:,} runs.")
+            if len(cases) > MAX_RUNS:
+                raise InputError(f"That is more than {MAX_RUNS:,} runs.")
         factory.check(config)
     return cases
 

@@ -22,7 +22,7 @@ from sojourn.simulation.backends.backend import Work
 
 
 @dataclass(frozen=True)
-class Burden:
+class TaskCost:
     """All that timing needs to know of a task. Arrays have a row per vehicle."""
 
     examples: Ints
@@ -57,10 +57,10 @@ class RoundRecord:
     wasted_j: float
 
 
-class DryOwners:
+class DryBackend:
     prepare_samples = 0.0
 
-    def __init__(self, burden: Burden) -> None:
+    def __init__(self, burden: TaskCost) -> None:
         self.node_ids = np.arange(len(burden.examples), dtype=np.uint64)
         self.stationary: list[int] = []
         self.examples, self.quality = burden.examples, burden.quality
@@ -100,11 +100,13 @@ class _CountOnly(Rule):
 
 
 class DryRun:
-    def __init__(self, config: Config, burden: Burden, scheduler: Scheduler | None = None) -> None:
+    def __init__(
+        self, config: Config, burden: TaskCost, scheduler: Scheduler | None = None
+    ) -> None:
         self.config = config
         arguments = factory.shared_arguments(config, scheduler)
         self.strategy = _CountOnly(**arguments)
-        self.grid = MobileGrid(None, config, min_vehicles=0, owners=DryOwners(burden))
+        self.grid = MobileGrid(None, config, min_vehicles=0, backend=DryBackend(burden))
         self.strategy.bind(self.grid)
         self._model = ArrayRecord({"w": pack(np.zeros(burden.model_bytes // 4, np.float32))})
 

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from sojourn.config import Config
 from sojourn.errors import RunFailedError
-from sojourn.lab.dry_run import Burden, DryRun, RoundRecord
+from sojourn.lab.dry_run import DryRun, RoundRecord, TaskCost
 from sojourn.scheduler import Offer, Plan
 from sojourn.scheduler.objective import round_worth
 from sojourn.scheduler.policies import action as actions
 from sojourn.scheduler.policies.features import FEATURES, features
 
 Observation = NDArray[np.float32]
-World = Callable[[np.random.Generator], tuple[Config, Burden]]
+World = Callable[[np.random.Generator], tuple[Config, TaskCost]]
 
 
 class SchedulingEnv(gymnasium.Env[Observation, dict[str, Any]]):

@@ -10,7 +10,7 @@ import numpy as np
 from sojourn.client.supervised import Supervised
 from sojourn.config import Config, settings
 from sojourn.errors import RunFailedError
-from sojourn.lab.dry_run import Burden, DryRun, RoundRecord
+from sojourn.lab.dry_run import DryRun, RoundRecord, TaskCost
 from sojourn.protocol.fleet import Beacons
 from sojourn.scheduler import Offer, Plan, Scheduler
 from sojourn.scheduler.factory import build_scheduler
@@ -43,7 +43,7 @@ class _Timed:
         return plan
 
 
-def measure(config: Config, burden: Burden, scheduler: Scheduler) -> Figures:
+def measure(config: Config, burden: TaskCost, scheduler: Scheduler) -> Figures:
     timed = _Timed(scheduler)
     run = DryRun(config, burden, timed)
     figures = summarise(list(run.rounds()), config.fleet.size)
@@ -74,7 +74,7 @@ def summarise(rounds: Sequence[RoundRecord], vehicles: int) -> Figures:
     }
 
 
-def clairvoyant(config: Config, burden: Burden) -> Figures:
+def clairvoyant(config: Config, burden: TaskCost) -> Figures:
     """For each of greedy's rounds, the least time in which as much could have been delivered."""
     greedy = build_scheduler(settings.load(config, {"scheduler.name": "greedy"}))
     run, tracks = DryRun(config, burden, greedy), Tracks()
@@ -101,14 +101,14 @@ def clairvoyant(config: Config, burden: Burden) -> Figures:
     return {"round_s": float(np.nanmean(seconds)), "useful_steps": float(steps)}
 
 
-def worlds(config: Config, seeds: int) -> Iterator[tuple[Config, Burden]]:
+def worlds(config: Config, seeds: int) -> Iterator[tuple[Config, TaskCost]]:
     for seed in range(config.seed, config.seed + seeds):
         workload = Supervised(settings.load(config, {"seed": seed}))
-        yield with_deadline(workload.config, workload), Burden.of(workload)
+        yield with_deadline(workload.config, workload), TaskCost.of(workload)
 
 
 def compare(
-    cases: Sequence[tuple[Config, Burden]], names: Sequence[str]
+    cases: Sequence[tuple[Config, TaskCost]], names: Sequence[str]
 ) -> Iterator[tuple[str, list[Figures]]]:
     """Each scheduler's figures, for each case."""
     for name in names:
@@ -124,7 +124,7 @@ def mean_of(runs: list[Figures]) -> Figures:
 
 
 def adaptability(
-    cases: Sequence[tuple[Config, Burden]], name: str, calm: Figures
+    cases: Sequence[tuple[Config, TaskCost]], name: str, calm: Figures
 ) -> Iterator[tuple[str, list[float]]]:
     """For each stress and shift, the useful steps a second as a share of those in `calm`."""
     for stress in STRESSES:

@@ -7,7 +7,7 @@ import torch
 
 from sojourn.config import Config
 from sojourn.lab import worlds
-from sojourn.lab.dry_run import DryOwners
+from sojourn.lab.dry_run import DryBackend
 from sojourn.numerics import stream
 from sojourn.protocol.fleet import Beacons
 from sojourn.scheduler.prediction import wdr
@@ -47,7 +47,7 @@ def _watch(base: Config, random: np.random.Generator) -> tuple[wdr.Inputs, torch
         rows.extend(new_rows)
         sojourns_s.extend(new_sojourns_s)
 
-    with MobileGrid(None, config, min_vehicles=0, owners=DryOwners(burden)) as grid:
+    with MobileGrid(None, config, min_vehicles=0, backend=DryBackend(burden)) as grid:
         grid.listen(hear)
         grid.sleep(WATCH_S)
     if not rows:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from sojourn.config import Config, settings
-from sojourn.lab.dry_run import Burden
+from sojourn.lab.dry_run import TaskCost
 from sojourn.protocol.fleet import UNLIMITED_STEPS
 from sojourn.server.factory import LONGEST_S
 
@@ -22,7 +22,7 @@ def vary_road(base: Config, random: np.random.Generator) -> dict[str, settings.S
     return changes | {"traffic.tempo": base.traffic.tempo * float(random.choice([1, 1, 1.25]))}
 
 
-def draw(base: Config, random: np.random.Generator) -> tuple[Config, Burden]:
+def draw(base: Config, random: np.random.Generator) -> tuple[Config, TaskCost]:
     def around(value: float, factor: float) -> float:
         return value * math.exp(random.uniform(-1, 1) * math.log(factor))
 
@@ -40,7 +40,7 @@ def draw(base: Config, random: np.random.Generator) -> tuple[Config, Burden]:
     epoch_steps = np.ceil((np.full(count, sizes.mean()) if private else sizes) / train.batch_size)
     full_steps = (train.epochs * epoch_steps).astype(np.int64)
     turns = math.ceil(1.1 * config.rounds * cohort / count)
-    return config, Burden(
+    return config, TaskCost(
         examples=sizes.astype(np.int64),
         step_samples=sizes / epoch_steps * (0.4 if private else 1),
         full_steps=full_steps,

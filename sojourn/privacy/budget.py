@@ -9,8 +9,8 @@ from functools import lru_cache
 
 from sojourn.errors import InputError
 
-LEAST_EPSILON, MOST_EPSILON = 0.05, 1000.0  # the accountant cannot resolve a budget outside these
-MOST_NOISE = 1e4
+MIN_EPSILON, MAX_EPSILON = 0.05, 1000.0  # the accountant cannot resolve a budget outside these
+MAX_NOISE = 1e4
 HISTOGRAM_SHARE = 0.2  # the label histogram is released as if it alone had this share of ε
 TURN_SLACK = 1.1  # over a fair share of turns, for lost updates and vehicles that are seldom near
 
@@ -56,9 +56,9 @@ class Budget:
         cls, epsilon: float, delta: float, sample_rate: float, steps: int, histogram: bool = False
     ) -> "Budget":
         """The least noise, to 1%, with which `steps` steps stay within ε."""
-        if not (LEAST_EPSILON <= epsilon <= MOST_EPSILON and 1e-12 <= delta < 1 and steps >= 1):
+        if not (MIN_EPSILON <= epsilon <= MAX_EPSILON and 1e-12 <= delta < 1 and steps >= 1):
             raise InputError(
-                f"privacy.epsilon must lie in [{LEAST_EPSILON}, {MOST_EPSILON:g}], "
+                f"privacy.epsilon must lie in [{MIN_EPSILON}, {MAX_EPSILON:g}], "
                 "and privacy.delta in [1e-12, 1), for at least one step."
             )
         counts_noise = histogram_noise(epsilon, delta) if histogram else None
@@ -69,9 +69,9 @@ class Budget:
         low, high = 0.0, max(1.0, _classical_noise(epsilon, delta) * sample_rate * math.sqrt(steps))
         while terms(high).epsilon_after(steps) > epsilon:
             low, high = high, 2 * high
-            if high > MOST_NOISE:
+            if high > MAX_NOISE:
                 raise InputError(f"No noise keeps {steps} steps within privacy.epsilon={epsilon}.")
-        while high - low > 0.01 * high and high > _LEAST_NOISE:
+        while high - low > 0.01 * high and high > _MIN_NOISE:
             middle = (max(low, high / 2) + high) / 2
             within = terms(middle).epsilon_after(steps) <= epsilon
             low, high = (low, middle) if within else (middle, high)
@@ -90,7 +90,7 @@ class Budget:
         return bisect.bisect_right(range(1, self.steps + 1), epsilon, key=stricter.epsilon_after)
 
 
-_LEAST_NOISE = 0.4  # below it the accountant's grid outgrows memory
+_MIN_NOISE = 0.4  # below it the accountant's grid outgrows memory
 
 
 @lru_cache(maxsize=1024)

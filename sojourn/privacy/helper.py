@@ -14,7 +14,7 @@ from sojourn.privacy.keys import KEY_BYTES, Roster
 from sojourn.privacy.report import SUITE, Header, add_mask, check_batch, digest, seal_info
 from sojourn.privacy.vault import Vault
 
-MOST_SLOTS = 2**30
+MAX_SLOTS = 2**30
 
 
 def open_batch(
@@ -26,7 +26,7 @@ def open_batch(
     key = X25519PrivateKey.from_private_bytes(secret) if secret else None
     if key is None or (public := key.public_key().public_bytes_raw()) not in roster.helpers:
         raise RefusedError("the node is not a helper on this roster")
-    if not 0 < slots <= MOST_SLOTS:
+    if not 0 < slots <= MAX_SLOTS:
         raise RefusedError("the vector's length is out of range")
 
     headers = [Header.parse(raw, len(roster.helpers)) for raw in raw_headers]

@@ -16,8 +16,8 @@ from sojourn.errors import InputError, RefusedError
 from sojourn.privacy.vault import Entries, Vault
 
 FORMAT = 2  # a roster without a serial is written in format 1
-LEAST_HELPERS, MOST_HELPERS = 2, 16
-LEAST_COHORT, DEFAULT_COHORT = 3, 5
+MIN_HELPERS, MAX_HELPERS = 2, 16
+MIN_COHORT, DEFAULT_COHORT = 3, 5
 KEY_BYTES, SIGNATURE_BYTES = 32, 64
 UNSIGNED = bytes(SIGNATURE_BYTES)
 _CERTIFICATE_TAG, _ROSTER_TAG = b"sojourn vehicle 1:", b"sojourn roster 1:"
@@ -64,12 +64,12 @@ class Roster:
 
     def __post_init__(self) -> None:
         distinct = {key for key in self.helpers if len(key) == KEY_BYTES}
-        if not LEAST_HELPERS <= len(distinct) == len(self.helpers) <= MOST_HELPERS:
-            raise RefusedError(f"a roster needs {LEAST_HELPERS} to {MOST_HELPERS} distinct helpers")
+        if not MIN_HELPERS <= len(distinct) == len(self.helpers) <= MAX_HELPERS:
+            raise RefusedError(f"a roster needs {MIN_HELPERS} to {MAX_HELPERS} distinct helpers")
         if any(len(key) != KEY_BYTES for key in self.revoked):
             raise RefusedError("a revoked key has the wrong length")
-        if self.min_cohort < LEAST_COHORT:
-            raise RefusedError(f"the minimum cohort is never below {LEAST_COHORT}")
+        if self.min_cohort < MIN_COHORT:
+            raise RefusedError(f"the minimum cohort is never below {MIN_COHORT}")
         if self.makers and not (
             self.serial
             and len(self.makers) == len(self.helpers)
@@ -225,11 +225,11 @@ def set_floor(vault: Vault, min_cohort: int | None = None, min_helpers: int | No
 
     A number that is never set is that of the first roster which the node takes.
     """
-    if min_cohort is not None and min_cohort < LEAST_COHORT:
-        raise InputError(f"min_cohort is {min_cohort}, but must be at least {LEAST_COHORT}.")
-    if min_helpers is not None and not LEAST_HELPERS <= min_helpers <= MOST_HELPERS:
+    if min_cohort is not None and min_cohort < MIN_COHORT:
+        raise InputError(f"min_cohort is {min_cohort}, but must be at least {MIN_COHORT}.")
+    if min_helpers is not None and not MIN_HELPERS <= min_helpers <= MAX_HELPERS:
         raise InputError(
-            f"min_helpers is {min_helpers}, but must be {LEAST_HELPERS} to {MOST_HELPERS}."
+            f"min_helpers is {min_helpers}, but must be {MIN_HELPERS} to {MAX_HELPERS}."
         )
     with vault.transaction() as entries:
         old = _read_floor(entries)

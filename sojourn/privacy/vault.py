@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self
 from sojourn.errors import RefusedError
 
 FORMAT = 1
-LOCK_PATIENCE_S = 30.0
+LOCK_TIMEOUT_S = 30.0
 
 
 class Entries(Protocol):
@@ -60,7 +60,7 @@ class FileVault:
     def transaction(self) -> Iterator[Entries]:
         address = f"{self.path.as_uri()}?mode=rw"
         try:
-            database = sqlite3.connect(address, LOCK_PATIENCE_S, isolation_level=None, uri=True)
+            database = sqlite3.connect(address, LOCK_TIMEOUT_S, isolation_level=None, uri=True)
             with contextlib.closing(database):
                 database.execute("PRAGMA synchronous = EXTRA")  # a power cut must refund nothing
                 database.execute("BEGIN IMMEDIATE")

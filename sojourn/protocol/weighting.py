@@ -12,7 +12,7 @@ from sojourn.protocol import records
 from sojourn.protocol.fleet import UNLIMITED_STEPS
 
 Amplification = Literal["none", "sqrt", "full", "scheduled"]
-MOST_MASKED_ALPHA = 8.0
+MAX_MASKED_ALPHA = 8.0
 
 
 def beta(steps: float | None, full_steps: float | None) -> float:
@@ -30,7 +30,7 @@ def effective_steps(steps: float, momentum: float) -> float:
     return float((steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum))
 
 
-LEAST_SCORE = 0.05
+MIN_SCORE = 0.05
 
 
 def jensen_shannon(counts: Sequence[float], reference: Sequence[float]) -> float:
@@ -62,7 +62,7 @@ class HeterogeneityMeasure:
         if not known:
             return 1.0
         mean = sum(weight * term for weight, term in known) / sum(weight for weight, _ in known)
-        return max(LEAST_SCORE, mean)
+        return max(MIN_SCORE, mean)
 
     def score_of(self, metrics: Mapping[str, Any], delta: NDArray[Any]) -> float:
         """The node's own score, or else the one term that its update shows."""
@@ -97,7 +97,7 @@ class Weighting:
 
     def bounded(self) -> Self:
         """As a vehicle applies it that has only the server's word for its full steps."""
-        return replace(self, max_alpha=min(self.max_alpha, MOST_MASKED_ALPHA))
+        return replace(self, max_alpha=min(self.max_alpha, MAX_MASKED_ALPHA))
 
     def weight(self, metrics: Mapping[str, Any], delta: NDArray[Any]) -> float:
         if measure := HeterogeneityMeasure.from_config({"dhm": self.measure}):

@@ -8,7 +8,6 @@ same channel, whichever vehicles it schedules.
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from sojourn.radio.cells import Cells
 
 NOISE_W_PER_HZ = 10 ** ((-174 - 30) / 10)
 UNIT_HEIGHT_M, VEHICLE_HEIGHT_M = 10.0, 1.5
-LEAST_DISTANCE_M = 10.0  # the model is not fitted for less
+MIN_DISTANCE_M = 10.0  # the model is not fitted for less
 CLEAR_SHADOW_DB, BLOCKED_SHADOW_DB = 4.0, 7.82
 SHADOW_SCALE_M, SIGHT_SCALE_M = 13.0, 50.0
 RICE_FACTOR = 10 ** (9 / 10)
@@ -31,7 +30,7 @@ def watts(power_dbm: Floats | float) -> Floats:
 def umi_path_loss_db(distance_m: Floats, carrier_ghz: float) -> tuple[Floats, Floats]:
     """With a clear line of sight, and with a blocked one."""
     rise_m = UNIT_HEIGHT_M - VEHICLE_HEIGHT_M
-    log_range = np.log10(np.hypot(np.maximum(distance_m, LEAST_DISTANCE_M), rise_m))
+    log_range = np.log10(np.hypot(np.maximum(distance_m, MIN_DISTANCE_M), rise_m))
     log_carrier = math.log10(carrier_ghz)
     breakpoint_m = 4 * (UNIT_HEIGHT_M - 1) * (VEHICLE_HEIGHT_M - 1) * carrier_ghz / 0.3
     # The two slopes cross at the breakpoint, so the larger loss is the one that applies.
@@ -65,7 +64,7 @@ def uniforms(seed: int, trips: Ints, tick: int, count: int) -> Floats:
 class Channel:
     cells: Cells
     seed: int
-    model: Literal["umi", "mr-vfl"] = "umi"
+    model: str = "umi"
     carrier_ghz: float = 5.9
     shadowing: bool = True
     fading: bool = True

@@ -15,7 +15,7 @@ from sojourn.report.drawing import COLOURS, Draw, write_page
 from sojourn.report.records import RunRecords
 from sojourn.scheduler.objective import jain_index
 
-MOST_POINTS, MOST_TIMELINE_ROWS, EPSILON_POINTS = 1500, 40_000, 6
+MAX_POINTS, MAX_TIMELINE_ROWS, EPSILON_POINTS = 1500, 40_000, 6
 AXIS_TITLES = {"virtual_s": "Virtual time, s", "round": "Round"}
 RADIO_TITLES = {
     "throughput_mbps": "Throughput, Mbit/s",
@@ -71,7 +71,7 @@ def label_score(axes: Axes, score: str, against: str) -> None:
 
 
 def _thinned(count: int) -> Any:
-    return np.unique(np.linspace(0, count - 1, min(count, MOST_POINTS)).astype(int))
+    return np.unique(np.linspace(0, count - 1, min(count, MAX_POINTS)).astype(int))
 
 
 def _curve(run: RunRecords, score: str, against: str, axes: Axes) -> None:
@@ -139,8 +139,8 @@ def _privacy(run: RunRecords, axes: Axes) -> None:
 def _timeline(run: RunRecords) -> dict[str, Any]:
     """The attempts for the page's script. A long run keeps every n-th round."""
     attempts = run.attempts
-    stride = 1 + len(attempts["round"]) // MOST_TIMELINE_ROWS
-    rows = np.flatnonzero((attempts["round"] - 1) % stride == 0)[: 2 * MOST_TIMELINE_ROWS]
+    stride = 1 + len(attempts["round"]) // MAX_TIMELINE_ROWS
+    rows = np.flatnonzero((attempts["round"] - 1) % stride == 0)[: 2 * MAX_TIMELINE_ROWS]
     outcomes, codes = np.unique(attempts["outcome"][rows], return_inverse=True)
     table = np.column_stack([*(attempts[name][rows] for name in _TIMELINE), codes]).round(2)
     cells = [[None if np.isnan(cell) else cell for cell in row] for row in table.tolist()]

@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from sojourn.errors import BadReplyError
 from sojourn.protocol import records
-from sojourn.protocol.weighting import LEAST_SCORE, Weighting, wanted_steps
+from sojourn.protocol.weighting import MIN_SCORE, Weighting, wanted_steps
 from sojourn.protocol.weights import Layout, Vector, Weights
 from sojourn.rounds.dispatch import BATCH, Attempt
 from sojourn.storage.state import State
@@ -107,7 +107,7 @@ def read_update(
     weight, gain, work = examples, 1.0, 1.0  # a batch's vehicles have applied the rule themselves
     if attempt.vehicle != BATCH:
         if rule.by == "score":
-            positive(metrics, records.DHM_SCORE, LEAST_SCORE, 1)
+            positive(metrics, records.DHM_SCORE, MIN_SCORE, 1)
         weight = rule.weight(metrics, delta)
         gain, work = rule.gain_and_work(steps, full_steps, attempt.assignment.alpha_cap)
     return Update(

@@ -15,7 +15,7 @@ from sojourn.radio.ofdma import narrowed_rate_bps
 from sojourn.scheduler.calendar import Calendar
 from sojourn.scheduler.objective import BEST_ALPHA_EXPONENT
 
-LEAST_SHARE = 1e-3
+MIN_SHARE = 1e-3
 
 
 def affordable_steps(window_s: Floats, transfer_s: Floats, step_s: Floats, cap: Ints) -> Ints:
@@ -111,7 +111,7 @@ class Offer:
         """
         vehicles = self.vehicles
         window_s = np.minimum(np.nan_to_num(plan.window_s, posinf=math.inf), self.deadline_window_s)
-        share = np.clip(np.nan_to_num(plan.bandwidth_share, nan=1), LEAST_SHARE, 1)
+        share = np.clip(np.nan_to_num(plan.bandwidth_share, nan=1), MIN_SHARE, 1)
         exponent = np.clip(np.nan_to_num(plan.alpha_exponent) + np.zeros(len(vehicles)), 0, 1)
         bandwidth_hz = np.minimum(vehicles.bandwidth_hz, self.band_hz) * share
         air_s = self.model_bits / narrowed_rate_bps(

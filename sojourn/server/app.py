@@ -10,7 +10,7 @@ from typing import Any
 from flwr.app import Context
 from flwr.serverapp import Grid
 
-DESK_VARIABLE = "SOJOURN_DESK"  # its address; a ServerApp that has one runs on real nodes
+REGISTRY_VARIABLE = "SOJOURN_DESK"  # its address; a ServerApp that has one runs on real nodes
 # The two packages that provide a fleet build on this one, so they are named and not imported.
 IN_SIMULATION = "sojourn.simulation.run:SimulatedRun"
 ON_REAL_NODES = "sojourn.deploy.run:run_deployed"
@@ -24,7 +24,7 @@ def main(grid: Grid, context: Context, app_folder: Path) -> None:
 
     # The working directory is the SuperLink's, where another app's modules may lie.
     config = settings.load(settings.anchor_code(context.run_config, app_folder))
-    if registry_url := os.environ.get(DESK_VARIABLE):
+    if registry_url := os.environ.get(REGISTRY_VARIABLE):
         summary = pkgutil.resolve_name(ON_REAL_NODES)(config, grid, registry_url, _log_round)
     else:
         summary = pkgutil.resolve_name(IN_SIMULATION)(config).execute(grid, _log_round)

@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import Strategy
 
 from sojourn import strategies
 from sojourn.client.workload import Workload
-from sojourn.config import Config, plugins, settings
+from sojourn.config import Config, registry, settings
 from sojourn.config.recipes import RADIO_TASK
 from sojourn.errors import InputError
 from sojourn.privacy.encoding import Width
@@ -26,17 +26,6 @@ from sojourn.scheduler import Scheduler
 from sojourn.scheduler.factory import build_predictor, build_scheduler
 from sojourn.strategies.flower_adapter import FlowerAdapter
 
-STRATEGIES: dict[str, type[Rule]] = {
-    "avfl": strategies.AVFL,
-    "fedavg": strategies.FedAvg,
-    "dhm": strategies.DHM,
-    "ruan": strategies.Ruan,
-    "fednova": strategies.FedNova,
-    "fedbuff": strategies.FedBuff,
-    "fedasync": strategies.FedAsync,
-    "fadas": strategies.FADAS,
-    "port": strategies.Port,
-}
 UPDATE_RANGE = 16.0
 ROUND_STEPS, ROUND_TRANSFERS, LONGEST_S = 24, 4, 30.0  # of an auto deadline
 # Sampling arguments under which a Flower strategy takes all of the scheduler's choice.
@@ -50,7 +39,7 @@ def build_strategy(config: Config) -> Rule:
             "oort needs each vehicle's loss. "
             "Set privacy.enabled=false and secure-aggregation.enabled=false."
         )
-    name, maker = config.strategy.name, _maker(config.strategy.name)
+    name, maker = config.strategy.name, registry.resolve("strategy.name", config.strategy.name)
     options, shared = _options(config.strategy.options), shared_arguments(config)
     try:
         if isinstance(maker, type) and issubclass(maker, Rule):
@@ -61,15 +50,6 @@ def build_strategy(config: Config) -> Rule:
     if not isinstance(stock, Strategy):
         raise InputError(f"strategy.name: {name} does not make a flwr.serverapp.strategy.Strategy.")
     return FlowerAdapter(stock, seed=config.seed, **shared)
-
-
-def _maker(name: str) -> Any:
-    if name.lower() in STRATEGIES:
-        return STRATEGIES[name.lower()]
-    if not plugins.is_reference(name):
-        names = ", ".join(STRATEGIES)
-        raise InputError(f"strategy.name cannot be {name!r}: it should be {names} or module:Class.")
-    return plugins.load(name, "strategy.name")
 
 
 def check(config: Config) -> None:
@@ -120,7 +100,8 @@ def with_deadline(config: Config, workload: Workload) -> Config:
     """
     if config.round.deadline:
         return config
-    if not getattr(_maker(config.strategy.name), "keeps_partial_work", False):
+    rule = registry.resolve("strategy.name", config.strategy.name)
+    if not getattr(rule, "keeps_partial_work", False):
         return settings.load(config, {"round.deadline": LONGEST_S})
     radio, cells = config.radio, Cells(np.zeros((1, 2)), config.roadside.radius_m)
     edge_gain = Channel(cells, 0, radio.channel, radio.carrier_ghz).planning_gain(cells.radius_m)

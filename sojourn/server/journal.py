@@ -34,7 +34,7 @@ ATTEMPT_COLUMNS = (
         "energy_j",
     ),
 )
-MOST_SIGHTINGS, MOST_STREET_POINTS = 120_000, 40_000  # so that the report stays a few MB
+MAX_SIGHTINGS, MAX_STREET_POINTS = 120_000, 40_000  # so that the report stays a few MB
 MAP_REACH = 2.5  # radii
 
 
@@ -67,7 +67,7 @@ class Journal:
         cells = self._fleet.cells
         reach_m, streets, points = MAP_REACH * cells.radius_m, [], 0
         for street_m in self._fleet.streets():
-            if points < MOST_STREET_POINTS and cells.distances_m(street_m).min() < 2 * reach_m:
+            if points < MAX_STREET_POINTS and cells.distances_m(street_m).min() < 2 * reach_m:
                 streets.append(street_m.round().astype(int).ravel().tolist())
                 points += len(street_m)
         scene = {
@@ -105,7 +105,7 @@ class Journal:
             rows = np.column_stack([beacons.node_id, beacons.position_m.round()]).astype(np.int64)
             self._scenes.append((beacons.time_s, rows))
             self._sightings += 1 + len(rows)
-        if self._sightings > MOST_SIGHTINGS and len(self._scenes) > 1:
+        if self._sightings > MAX_SIGHTINGS and len(self._scenes) > 1:
             self._scenes, self._stride = self._scenes[::2], 2 * self._stride
             self._sightings = sum(1 + len(rows) for _, rows in self._scenes)
         self._present, self._heard = present, self._heard + 1

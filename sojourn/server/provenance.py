@@ -14,12 +14,12 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from sojourn.client.workload import Workload
-from sojourn.config import Config, plugins, recipes, settings
+from sojourn.config import Config, plugins, recipes, registry, settings
 from sojourn.errors import InputError
 from sojourn.server.folder import INPUTS
 
 SUBJECTS = {
-    "code": "code of its task or strategy",
+    "code": "code that its settings name",
     "data": "data or the first weights",
     "traffic": "traffic or the table of units",
     "policies": "stored policy or predictor",
@@ -36,7 +36,7 @@ class StaleRunError(InputError):
 def digests(config: Config, workload: Workload, traffic: str) -> Digests:
     """Take them before the model is trained. `traffic` is the digest of the traffic's files."""
     values = settings.dump(config)
-    references = filter(plugins.is_reference, (config.task.name, config.strategy.name))
+    references = (reference for _, reference in registry.users_code(values))
     return {
         "code": _of_files(file for each in references for file in plugins.source_files(each)),
         "data": hashlib.sha256(workload.digest()).hexdigest(),

@@ -31,15 +31,15 @@ from sojourn.protocol.records import bits
 from sojourn.radio.cells import Cells
 from sojourn.radio.hardware import Hardware
 from sojourn.simulation import placement
-from sojourn.simulation.backends.backend import Owners, Work
-from sojourn.simulation.backends.external import ForeignOwners
+from sojourn.simulation.backends.backend import ClientBackend, Work
+from sojourn.simulation.backends.external import ExternalBackend
 from sojourn.simulation.road import Road
 from sojourn.simulation.timeline import Job, Timeline
 from sojourn.simulation.traffic.frames import Frame, Traffic
 from sojourn.simulation.traffic.sources import CAR_PARK_M, open_traffic
 from sojourn.storage.state import State
 
-PATIENCE_S = 3600.0  # for enough vehicles, where the traffic never ends
+TIMEOUT_S = 3600.0  # for enough vehicles, where the traffic never ends
 FLOWER_SLEEP_S = 1.0
 BACKHAUL_BPS = 1e9
 HELPER_REPORT_S, HELPER_BPS = 1e-3, 8e9  # a helper's time: per report, and to expand its mask
@@ -55,7 +55,7 @@ class MobileGrid(LocalGrid, Fleet):
     min_vehicles: at the start and after each `send_and_receive`, time passes until this many
         are in coverage, since Flower's strategies cannot wait on a virtual clock.
     stationary: how many of the nodes stand beside the road, as helpers for SecureAggregation.
-    owners: by default, each node of `grid` is one vehicle.
+    backend: by default, each node of `grid` is one vehicle.
     """
 
     virtual = True
@@ -67,19 +67,19 @@ class MobileGrid(LocalGrid, Fleet):
         *,
         min_vehicles: int = 2,
         stationary: int = 0,
-        owners: Owners | None = None,
+        backend: ClientBackend | None = None,
         traffic: Traffic | None = None,
     ) -> None:
         super().__init__(grid)
         config = settings.load(config)
-        if owners is None:
+        if backend is None:
             if grid is None:
                 raise TypeError("MobileGrid needs a grid to do the work")
-            owners = ForeignOwners(grid, config, stationary)
-        self._owners = owners
-        fleet = config.fleet.model_copy(update={"size": len(self._owners.node_ids)})
+            backend = ExternalBackend(grid, config, stationary)
+        self._backend = backend
+        fleet = config.fleet.model_copy(update={"size": len(self._backend.node_ids)})
         config = config.model_copy(update={"fleet": fleet})
-        self._index = {node: index for index, node in enumerate(self._owners.node_ids.tolist())}
+        self._index = {node: index for index, node in enumerate(self._backend.node_ids.tolist())}
         with contextlib.ExitStack() as resources:
             traffic = traffic or open_traffic(config, resources)
             frames: Iterator[Frame] = traffic.frames
@@ -90,7 +90,7 @@ class MobileGrid(LocalGrid, Fleet):
                 edge_m = self.cells.radius_m
             self._road = Road(frames, traffic.step_s, self.cells, self.size)
             self.close = weakref.finalize(self, resources.pop_all().close)
-        self._patience_s = PATIENCE_S if traffic.endless else math.inf
+        self._patience_s = TIMEOUT_S if traffic.endless else math.inf
         self._until_s = config.until_s or math.inf
         self._timeline = Timeline(self._road, config.radio, config.seed)
         edge_gain = self._timeline.channel.planning_gain(edge_m)
@@ -125,7 +125,7 @@ class MobileGrid(LocalGrid, Fleet):
             if job.outcome is Outcome.DELIVERED:
                 self._answered[job.id] = None
             else:
-                self._owners.abandon(job.id, job.downloaded_s is not None)
+                self._backend.abandon(job.id, job.downloaded_s is not None)
             outcome = job.outcome or Outcome.FAILED
             self._endings.append(Ending(job.id, outcome, job.end_s, job.timing()))
         if self._road.ended:
@@ -157,7 +157,7 @@ class MobileGrid(LocalGrid, Fleet):
         self._road.listeners = listeners
 
     def listen(self, hear: Callable[[Beacons], None]) -> None:
-        road, node_ids = self._road, self._owners.node_ids
+        road, node_ids = self._road, self._backend.node_ids
 
         def announce() -> None:
             owners, _, position_m, velocity_mps = road.beacons(road.index * road.step_s)
@@ -184,7 +184,7 @@ class MobileGrid(LocalGrid, Fleet):
             self.wait_for_vehicles(present + 1)
             if self.ended:
                 raise RunFailedError(f"The strategy waits for nodes in vain: {self.ended}.")
-        return list(self._owners.node_ids[self._road.beacons(self.now())[0]].tolist())
+        return list(self._backend.node_ids[self._road.beacons(self.now())[0]].tolist())
 
     def _is_polled(self) -> bool:
         """Short of nodes, Flower's sampling looks twice, then sleeps a second before each look.
@@ -196,17 +196,17 @@ class MobileGrid(LocalGrid, Fleet):
 
     def statuses(self) -> VehicleStatus:
         rows, _, position_m, velocity_mps = self._road.beacons(self.now())
-        owners, hardware = self._owners, self.hardware
+        backend, hardware = self._backend, self.hardware
         return VehicleStatus(
-            node_id=owners.node_ids[rows],
+            node_id=backend.node_ids[rows],
             position_m=position_m,
             velocity_mps=velocity_mps,
-            step_s=owners.step_samples[rows] * hardware.sample_s[rows],
-            prepare_s=owners.prepare_samples * hardware.sample_s[rows],
-            examples=owners.examples[rows],
-            full_steps=owners.full_steps[rows],
-            steps_left=owners.steps_left[rows],
-            quality=owners.quality[rows],
+            step_s=backend.step_samples[rows] * hardware.sample_s[rows],
+            prepare_s=backend.prepare_samples * hardware.sample_s[rows],
+            examples=backend.examples[rows],
+            full_steps=backend.full_steps[rows],
+            steps_left=backend.steps_left[rows],
+            quality=backend.quality[rows],
             bandwidth_hz=hardware.bandwidth_hz[rows],
             download_bps=hardware.download_bps[rows],
             upload_bps=hardware.upload_bps[rows],
@@ -226,14 +226,14 @@ class MobileGrid(LocalGrid, Fleet):
                 reached.append((message, owner, int(trips[row])))
             else:
                 self._endings.append(Ending(ids[-1], Outcome.LEFT_COVERAGE, self.now()))
-        works = self._owners.begin([r[1] for r in reached], [r[0] for r in reached])
+        works = self._backend.begin([r[1] for r in reached], [r[0] for r in reached])
         broadcasts: dict[tuple[int, ...], int] = {}
         for (message, owner, trip), work in zip(reached, works, strict=True):
             # Messages that leave together with the very same arrays are one broadcast.
             arrays = tuple(map(id, records.of_kind(message.content, ArrayRecord).values()))
             message_id, assignment = message.metadata.message_id, Assignment.of(message)
             self._work[message_id] = work
-            samples = work.samples + self._owners.prepare_samples
+            samples = work.samples + self._backend.prepare_samples
             self._timeline.start(
                 Job(
                     id=message_id,
@@ -258,7 +258,7 @@ class MobileGrid(LocalGrid, Fleet):
         ready = [message_id for message_id in message_ids if message_id in self._answered]
         for message_id in ready:
             del self._answered[message_id]
-        return self._owners.replies(ready) if ready else []
+        return self._backend.replies(ready) if ready else []
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -281,20 +281,20 @@ class MobileGrid(LocalGrid, Fleet):
                 job = self._timeline.jobs.pop(message_id)
                 job.end_s = self.now()
                 timings[message_id] = job.timing()
-                self._owners.abandon(message_id, job.downloaded_s is not None)
+                self._backend.abandon(message_id, job.downloaded_s is not None)
             elif message_id in self._answered:
                 del self._answered[message_id]
-                self._owners.abandon(message_id, began_training=True)
+                self._backend.abandon(message_id, began_training=True)
         return timings
 
     def stationary(self) -> list[int]:
-        return self._owners.stationary
+        return self._backend.stationary
 
     def set_aside(self, node_ids: Iterable[int]) -> None:
         """Stationary nodes are never on the road."""
 
     def ask(self, messages: list[Message], timeout_s: float) -> list[Message]:
-        replies = self._owners.ask(messages)
+        replies = self._backend.ask(messages)
         sent = max((bits(message.content) for message in messages), default=0)
         received = max((bits(r.content) for r in replies if not r.has_error()), default=0)
         reports = len(masked_round.fields_of(messages[0]).get("headers", ())) if messages else 0
@@ -312,5 +312,5 @@ class MobileGrid(LocalGrid, Fleet):
             steps = max(1, math.ceil((heard_s - (job.downloaded_s or heard_s)) / step_s))
             if steps < work.steps:
                 self._work[message_id] = Work(work.samples, work.reply_bits, steps)
-                self._owners.shorten(message_id, steps)
+                self._backend.shorten(message_id, steps)
                 self._timeline.shorten(job, steps * step_s)

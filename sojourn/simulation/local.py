@@ -15,7 +15,7 @@ from sojourn.server.unused_settings import NO_CHANGES, Changes
 from sojourn.simulation.backends.pool import WorkerPool
 from sojourn.simulation.run import SimulatedRun
 
-MOST_GPU_WORKERS = 4  # each holds a CUDA context of its own
+MAX_GPU_WORKERS = 4  # each holds a CUDA context of its own
 
 
 def simulate(
@@ -45,7 +45,7 @@ def simulate_changed(
 
 def execute(run: SimulatedRun, on_round: OnRound | None = None) -> Summary:
     on_cpu = run.workload.device.type == "cpu"
-    useful = min(cores(), run.config.round.vehicles, 10**9 if on_cpu else MOST_GPU_WORKERS)
+    useful = min(cores(), run.config.round.vehicles, 10**9 if on_cpu else MAX_GPU_WORKERS)
     handed = Handover(run.workload)
     pool = WorkerPool(app, run.config.workers or useful, fork=on_cpu, prepare=handed)
     with contextlib.closing(pool) as workers:
@@ -54,7 +54,7 @@ def execute(run: SimulatedRun, on_round: OnRound | None = None) -> Summary:
 
 def parallel_runs(config: Config) -> int:
     """How many runs this machine should have going at once."""
-    return cores() if device_of(config.device).type == "cpu" else min(cores(), MOST_GPU_WORKERS)
+    return cores() if device_of(config.device).type == "cpu" else min(cores(), MAX_GPU_WORKERS)
 
 
 def cores() -> int:

@@ -14,7 +14,7 @@ from sojourn.radio.cells import Cells
 from sojourn.simulation.traffic.frames import Frame, Traffic
 
 SURVEY_S = 300.0
-MOST_SITES, MOST_SIGHTINGS = 600, 4000
+MAX_SITES, MAX_SIGHTINGS = 600, 4000
 
 
 def place(traffic: Traffic, settings: RoadsideSettings) -> tuple[Cells, Iterator[Frame]]:
@@ -43,8 +43,8 @@ def place(traffic: Traffic, settings: RoadsideSettings) -> tuple[Cells, Iterator
 def busiest(sightings_m: Floats, units: int, radius_m: float) -> Floats:
     """Each unit in turn goes where it covers the most vehicle-seconds that are still uncovered."""
     random = np.random.default_rng(0)
-    sightings_m = sightings_m[random.permutation(len(sightings_m))[:MOST_SIGHTINGS]]
-    sites_m = sightings_m[:MOST_SITES]
+    sightings_m = sightings_m[random.permutation(len(sightings_m))[:MAX_SIGHTINGS]]
+    sites_m = sightings_m[:MAX_SITES]
     covers = Cells(sites_m, radius_m).distances_m(sightings_m) <= radius_m
     times_covered = np.zeros(len(sightings_m))
     chosen: list[int] = []

@@ -21,7 +21,7 @@ from sojourn.simulation.traffic.sources import open_traffic
 RECORDED_S = 150.0
 SPLITS = (0.0, 0.6, 0.8, 1.0)  # training, validation and test follow each other in time
 SPREADS = {"low": 0.1, "medium": 0.4, "high": 0.8}
-MOST_GAINS = 100_000_000
+MAX_GAINS = 100_000_000
 ROADSIDE_M = 10.0
 
 
@@ -83,7 +83,7 @@ def _seated(slots: list[tuple[Ints, Floats]], channel: Channel) -> Coverage:
     units = len(channel.cells.centres_m)
     served = [_served(*slot, channel.cells) for slot in slots]
     seats = max([1, *(int(np.bincount(cell).max(initial=0)) for *_, cell in served)])
-    if len(slots) * units * seats * units > MOST_GAINS:
+    if len(slots) * units * seats * units > MAX_GAINS:
         raise InputError(
             f"{units} units with up to {seats} vehicles each are too many for the radio task. "
             "Use fewer units, a smaller roadside.radius-m or a shorter traffic.duration."

@@ -13,7 +13,7 @@ from sojourn.numerics import Floats, Ints
 from sojourn.privacy.keys import Roster
 from sojourn.server.run import OnRound, Run
 from sojourn.server.summary import Summary
-from sojourn.simulation.backends.builtin import HostedOwners
+from sojourn.simulation.backends.builtin import BuiltInBackend
 from sojourn.simulation.backends.enrolment import Enrolment
 from sojourn.simulation.grid import MobileGrid
 from sojourn.simulation.traffic import sources
@@ -55,20 +55,20 @@ class SimulatedRun(Run):
         return self.workload.fleet_config, self._enrolment.roster
 
     def _open(self, workers: Grid, stack: contextlib.ExitStack) -> MobileGrid:
-        self._owners = HostedOwners(workers, self.workload, self._enrolment)
+        self._backend = BuiltInBackend(workers, self.workload, self._enrolment)
         return stack.enter_context(
-            MobileGrid(workers, self._world, min_vehicles=0, owners=self._owners)
+            MobileGrid(workers, self._world, min_vehicles=0, backend=self._backend)
         )
 
     def state_dict(self) -> State:
-        return super().state_dict() | {"backend": self._owners.state_dict()}
+        return super().state_dict() | {"backend": self._backend.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        self._owners.load_state_dict(state["backend"])
+        self._backend.load_state_dict(state["backend"])
 
     def _steps_left(self) -> Ints:
-        return self._owners.steps_left
+        return self._backend.steps_left
 
     def _epsilon(self) -> float | None:
         return self._budget.epsilon_after(self._private_steps()) if self._budget else None

@@ -11,11 +11,11 @@ from sojourn.simulation.traffic.traces import spelling
 from sojourn.simulation.traffic.traces.fixes import scratch_database
 from sojourn.simulation.traffic.traces.table_reader import load_text
 
-MOST_UNITS, MOST_BYTES = 256, 1 << 20
+MAX_UNITS, MAX_BYTES = 256, 1 << 20
 
 
 def read_units(path: Path, traffic: Traffic) -> Floats:
-    if not path.is_file() or path.stat().st_size > MOST_BYTES:
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise InputError(f"roadside.table: {path} is no file, or is larger than 1 MB.")
     with scratch_database() as database:
         columns = load_text(database, path, [path])
@@ -23,8 +23,8 @@ def read_units(path: Path, traffic: Traffic) -> Floats:
             raise InputError(f"{path} has a unit with only one of its two coordinates.")
         x, y = (spelling.number(database, axis, path) for axis in "xy")
         positions = np.array(database.sql(f"SELECT {x}, {y} FROM raw ORDER BY rowid").fetchall())
-    if len(positions) > MOST_UNITS:
-        raise InputError(f"{path} lists {len(positions)} units; the limit is {MOST_UNITS}.")
+    if len(positions) > MAX_UNITS:
+        raise InputError(f"{path} lists {len(positions)} units; the limit is {MAX_UNITS}.")
     if not columns.degrees:
         return positions
     if (projection := traffic.projection()) is None:

@@ -15,13 +15,13 @@ from flwr.serverapp.strategy import FedAvg, Strategy
 from sojourn.errors import BadReplyError, InputError, RefusedError
 from sojourn.privacy.batch import Batch
 from sojourn.privacy.encoding import Decoded, Encoding, Width, Words
-from sojourn.privacy.keys import DEFAULT_COHORT, LEAST_COHORT, LEAST_HELPERS, Roster
+from sojourn.privacy.keys import DEFAULT_COHORT, MIN_COHORT, MIN_HELPERS, Roster
 from sojourn.privacy.report import Header
 from sojourn.protocol import masked_round, records
 from sojourn.protocol.fleet import Fleet, Outcome, amend
 from sojourn.protocol.flower_internals import message_from_state, message_state, set_message_id
 from sojourn.protocol.masked_round import MaskedRound
-from sojourn.protocol.weighting import MOST_MASKED_ALPHA
+from sojourn.protocol.weighting import MAX_MASKED_ALPHA
 from sojourn.protocol.weights import Layout, Weights
 from sojourn.rounds import overrides
 from sojourn.rounds.committee import Committee
@@ -112,7 +112,7 @@ class SecureAggregation(RoundStrategy):
         roster: Roster | str | os.PathLike[str] | None = None,
         *,
         relayed_keys: bool = False,
-        helpers: int = LEAST_HELPERS,
+        helpers: int = MIN_HELPERS,
         min_cohort: int = DEFAULT_COHORT,
         max_weight: float = 10_000,
         update_range: float = 8.0,
@@ -125,8 +125,8 @@ class SecureAggregation(RoundStrategy):
         self.strategy.buffers += tuple(buffers)
         if (roster is None) != relayed_keys:
             raise InputError("SecureAggregation needs either a roster, or relayed_keys=True.")
-        if helpers < LEAST_HELPERS or min_cohort < LEAST_COHORT:
-            raise InputError(f"helpers is at least {LEAST_HELPERS}, and min_cohort {LEAST_COHORT}.")
+        if helpers < MIN_HELPERS or min_cohort < MIN_COHORT:
+            raise InputError(f"helpers is at least {MIN_HELPERS}, and min_cohort {MIN_COHORT}.")
         if not (roster is None or isinstance(roster, Roster)):
             roster = Roster.from_json(Path(roster).read_text(encoding="utf-8"))
         self._signed, self._helpers, self._patience_s = roster, helpers, patience_s
@@ -313,10 +313,10 @@ class SecureAggregation(RoundStrategy):
         if len(wave.members) == self.min_cohort:  # stragglers get as long again
             wave.give_up_s = 2 * self.dispatcher.fleet.now() - wave.start_s
         attempt.steps, attempt.alpha = int(steps or attempt.steps), header.training.alpha
-        if header.training.capped and self.strategy.weighting().max_alpha > MOST_MASKED_ALPHA:
+        if header.training.capped and self.strategy.weighting().max_alpha > MAX_MASKED_ALPHA:
             raise InputError(
                 f"{self.strategy.name} asks node {attempt.vehicle} for an α above "
-                f"{MOST_MASKED_ALPHA:g}, which a node applies inside a mask only if its replies "
+                f"{MAX_MASKED_ALPHA:g}, which a node applies inside a mask only if its replies "
                 f"have the metric {records.FULL_STEPS!r}. Report that, as LocalSteps does, or "
                 "leave out SecureAggregation."
             )

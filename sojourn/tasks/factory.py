@@ -1,15 +1,14 @@
 """From `task.name` to a Task."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from sojourn.config import Config, plugins, recipes
-from sojourn.config.keys import TaskSettings
+from sojourn.config import Config, plugins, recipes, registry
 from sojourn.errors import InputError
 from sojourn.numerics import Ints, stream
 from sojourn.tasks import datasets, models, partition, user_files
@@ -17,24 +16,17 @@ from sojourn.tasks.examples import Rows
 from sojourn.tasks.public_rows import uniforms
 from sojourn.tasks.task import Task
 
-DATASETS: dict[str, Callable[[TaskSettings], datasets.Splits]] = {
-    "fashion-mnist-sample": datasets.fashion_mnist_sample,
-    "fashion-mnist": datasets.fashion_mnist,
-    "emnist": datasets.emnist,
-    "cifar10": datasets.cifar10,
-}
-
 
 def load(config: Config) -> Task:
     name = config.task.name
-    if name in DATASETS:
-        return federate(DATASETS[name](config.task), config)
+    if name in recipes.DATA_SETS:
+        return federate(registry.resolve("task.name", name)(config.task), config)
     if plugins.is_reference(name):
         return _users_task(config)
     if Path(name).exists():
         return federate(user_files.load(config.task, recipes.noise_is_secret(config)), config)
     raise InputError(
-        f"task.name is not {', '.join(DATASETS)} or module:attribute, "
+        f"task.name is not {', '.join(recipes.DATA_SETS)} or module:attribute, "
         f"and there is no file or folder {name}."
     )
 
@@ -92,7 +84,7 @@ def _users_task(config: Config) -> Task:
     name = config.task.name
     if config.task.model:
         raise InputError(f"task.model does not apply to {name}, which brings its own model.")
-    task = plugins.load(name, "task.name")
+    task = registry.resolve("task.name", name)
     try:
         if callable(task):
             task = task(config) if inspect.signature(task).parameters else task()

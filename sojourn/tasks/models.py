@@ -11,7 +11,7 @@ from torch.nn import functional
 from sojourn.errors import InputError
 
 Shape = tuple[int, ...]  # of one input; for images: channels, height, width
-LEAST_IMAGE_SIDE = 12
+MIN_IMAGE_SIDE = 12
 
 
 def lenet(shape: Shape, classes: int) -> nn.Module:
@@ -74,7 +74,7 @@ MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
 
 
 def is_image(shape: Shape) -> bool:
-    return len(shape) == 3 and min(shape[1:]) >= LEAST_IMAGE_SIDE
+    return len(shape) == 3 and min(shape[1:]) >= MIN_IMAGE_SIDE
 
 
 def default_for(shape: Shape, private: bool) -> str:

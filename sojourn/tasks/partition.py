@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from sojourn.numerics import Floats, Ints
 
-LEAST_EXAMPLES = 10
+MIN_EXAMPLES = 10
 DECILES = 10
 
 
@@ -32,7 +32,7 @@ def dirichlet(labels: Ints, vehicles: int, alpha: float, random: np.random.Gener
         owner[rows] = np.repeat(np.arange(vehicles), counts)
 
     # A vehicle left with next to nothing is topped up from those with more than the least.
-    least = min(LEAST_EXAMPLES, len(labels) // vehicles)
+    least = min(MIN_EXAMPLES, len(labels) // vehicles)
     sizes = np.bincount(owner, minlength=vehicles)
     by_owner = np.lexsort((random.random(len(owner)), owner))
     rank = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)

@@ -60,7 +60,7 @@ def fleet(made, tmp_path):
 def trainer_of(box, public):
     """With its beacons going straight to a desk, which has heard one."""
     trainer = Trainer(box / "trainer", box / "vault/node.vault")
-    trainer._client = TestClient(registry.create_app(registry.Desk(public)))
+    trainer._client = TestClient(registry.create_app(registry.Registry(public)))
     trainer.send_beacon()
     return trainer
 
@@ -167,7 +167,7 @@ def test_a_run_can_change_neither_the_floor_nor_the_task(fleet):
 def test_the_desk_takes_no_forged_or_replayed_beacon(fleet):
     vault, server = (
         FileVault(fleet / "helper-0/vault/node.vault"),
-        registry.Desk(fleet / "server/public"),
+        registry.Registry(fleet / "server/public"),
     )
     key, sign = keys.vehicle_key(vault).hex(), keys.signer(vault)
 

@@ -169,9 +169,9 @@ def test_a_helper_keeps_the_floor_in_its_own_settings(fleet):
 def test_a_run_waits_until_a_raised_minimum_is_signed(fleet, monkeypatch):
     monkeypatch.setenv("FLWR_HOME", str(fleet.root / "flwr"))
     monkeypatch.setattr(supervisor, "Control", Mock())
-    monkeypatch.setattr(supervisor.Conductor, "_start", start := Mock())
-    state = registry.Desk(fleet.public)
-    runs = supervisor.Conductor(state, fleet.public, fleet.folder / "server/results")
+    monkeypatch.setattr(supervisor.Supervisor, "_start", start := Mock())
+    state = registry.Registry(fleet.public)
+    runs = supervisor.Supervisor(state, fleet.public, fleet.folder / "server/results")
     change(fleet.public / "settings.toml", {"secure-aggregation.min-cohort": 8})
     assert "sojourn deploy sign" in runs._tend_run() and not start.called
     assert "round.vehicles is 5" in deploy("sign", fleet.folder, status=2)

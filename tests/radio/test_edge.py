@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 
-from sojourn.lab.radio_rivals import best_reward
+from sojourn.lab.radio_baselines import best_reward
 from sojourn.radio import edge
 from sojourn.radio.edge import Coverage, EdgeNetwork, Seen
 from sojourn.radio.heuristic import Heuristic, at_random

@@ -21,7 +21,7 @@ from sojourn.protocol.fleet import UNLIMITED_STEPS, Assignment, config_of
 from sojourn.protocol.flower_internals import error_reply
 from sojourn.protocol.masked_round import MaskedRound
 from sojourn.protocol.records import arrays_of, metrics_of
-from sojourn.protocol.weighting import LEAST_SCORE, wanted_steps
+from sojourn.protocol.weighting import MIN_SCORE, wanted_steps
 
 # In a node's own configuration: it takes only `A_RUN_MAY_SET` from a run, so only those are sealed.
 OWN_SETTINGS = "has-own-settings"
@@ -126,7 +126,7 @@ def _encode(
     if not rule.takes_unfinished and 0 < steps < (full_steps or 0):
         raise RefusedError("it did not finish")
     weight = rule.weight(said, change.parameters)
-    if rule.by == "score" and not LEAST_SCORE <= weight <= 1:
+    if rule.by == "score" and not MIN_SCORE <= weight <= 1:
         raise RefusedError(f"its metric {records.DHM_SCORE!r} is out of range")
 
     # Where the vehicle knows its own full steps, they bound steps·α.

@@ -10,12 +10,12 @@ import numpy as np
 
 from sojourn.scheduler.offer import Offer, Plan
 
-MOST_SURPLUS = 1.25
+MAX_SURPLUS = 1.25
 QUEUE_WEIGHT = 0.1
 
 
 class FedDate:
-    over_selection: float | None = MOST_SURPLUS
+    over_selection: float | None = MAX_SURPLUS
 
     def schedule(self, offer: Offer) -> Plan:
         window_s, past = offer.window_s(), offer.past
@@ -28,6 +28,6 @@ class FedDate:
         order = np.lexsort((turn_s, -(bound + QUEUE_WEIGHT * queue)))
 
         at_work = len(offer.in_flight)
-        needed = round((offer.places + at_work) / MOST_SURPLUS) - at_work
+        needed = round((offer.places + at_work) / MAX_SURPLUS) - at_work
         expected_before = np.cumsum(on_time[order]) - on_time[order]
         return Plan(able[order][expected_before < needed], window_s)

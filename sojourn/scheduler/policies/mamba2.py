@@ -12,7 +12,7 @@ from torch.nn import functional
 from sojourn.config.plugins import describe
 
 CHUNK = 32
-_LEAST_LOG_DECAY = -30.0  # smaller factors change nothing, and their products are slow denormals
+_MIN_LOG_DECAY = -30.0  # smaller factors change nothing, and their products are slow denormals
 
 
 class State(NamedTuple):
@@ -102,7 +102,7 @@ def _scan(
 
 
 def _decay(logarithm: Tensor) -> Tensor:
-    return logarithm.clamp(_LEAST_LOG_DECAY, 0).exp()
+    return logarithm.clamp(_MIN_LOG_DECAY, 0).exp()
 
 
 @cache

@@ -22,8 +22,8 @@ from sojourn.storage.state import State
 
 QUANTILE = 0.05
 BUCKETS, TILES_M = 4096, (25.0, 60.0, 150.0)
-SAMPLES_A_VISIT, MOST_PENDING = 12, 64
-MEMORY, CALIBRATION_WINDOW, LEAST_TO_CALIBRATE = 20_000, 3000, 200
+SAMPLES_A_VISIT, MAX_PENDING = 12, 64
+MEMORY, CALIBRATION_WINDOW, MIN_TO_CALIBRATE = 20_000, 3000, 200
 BATCH, SAMPLES_A_STEP = 128, 96
 
 
@@ -128,7 +128,7 @@ class Visits:
                 sojourns_s.append(left_s - seen[index][0].time_s[0])
         for row, visit in enumerate(tracks.visit.tolist()):
             seen = self._pending.setdefault(visit, [])
-            if len(seen) == MOST_PENDING:  # a vehicle may stay for hours
+            if len(seen) == MAX_PENDING:  # a vehicle may stay for hours
                 del seen[self._random.integers(len(seen))]
             seen.append((tracks.latest, row))  # type: ignore[arg-type]
         return rows, sojourns_s
@@ -239,5 +239,5 @@ class LearnedPredictor:
         self.learned_error += float(np.abs(np.exp(typical) / true_s - 1).sum())
         self.kinematic_error += float(np.abs(kinematic_s / true_s - 1).sum())
         self._slack = np.append(self._slack, slack)[-CALIBRATION_WINDOW:]
-        if len(self._slack) >= LEAST_TO_CALIBRATE:
+        if len(self._slack) >= MIN_TO_CALIBRATE:
             self._shift = float(np.quantile(self._slack, QUANTILE))

@@ -18,8 +18,8 @@ from sojourn.scheduler.offer import Scheduler
 from sojourn.scheduler.service import wire
 from sojourn.scheduler.service.remote import TOKEN_VARIABLE
 
-MOST_BYTES = 16 << 20
-MOST_RUNS = 256  # the least recently heard run loses its state, and starts afresh if it returns
+MAX_BYTES = 16 << 20
+MAX_RUNS = 256  # the least recently heard run loses its state, and starts afresh if it returns
 
 
 def create_app(make_scheduler: Callable[[], Scheduler], token: str = "") -> FastAPI:
@@ -52,7 +52,7 @@ def create_app(make_scheduler: Callable[[], Scheduler], token: str = "") -> Fast
         with lock, seconds.time():
             scheduler = runs[request.run] = runs.get(request.run) or make_scheduler()
             runs.move_to_end(request.run)
-            if len(runs) > MOST_RUNS:
+            if len(runs) > MAX_RUNS:
                 runs.popitem(last=False)
             plan = scheduler.schedule(request.offer())
         vehicles.inc(len(request.vehicles.node_id))
@@ -90,8 +90,8 @@ def _refusal(request: Request, token: str) -> Response | None:
         not length.isdigit() or "transfer-encoding" in request.headers
     ):
         return JSONResponse({"detail": "Content-Length is needed"}, 411)
-    if length.isdigit() and int(length) > MOST_BYTES:
-        return JSONResponse({"detail": f"the limit is {MOST_BYTES} bytes"}, 413)
+    if length.isdigit() and int(length) > MAX_BYTES:
+        return JSONResponse({"detail": f"the limit is {MAX_BYTES} bytes"}, 413)
     return None
 
 

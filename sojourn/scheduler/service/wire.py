@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, mo
 from sojourn.protocol.fleet import UNLIMITED_STEPS, Assignment, VehicleStatus
 from sojourn.scheduler.offer import Choice, Experience, Offer, Plan
 
-MOST_VEHICLES = 20_000
+MAX_VEHICLES = 20_000
 MAX_OVER_SELECTION = 10
 
 Amount = Annotated[float, Field(ge=0)]  # may be "Infinity"
@@ -30,7 +30,7 @@ class _Body(BaseModel):
 class Vehicles(_Body):
     """A table by columns."""
 
-    node_id: Annotated[list[Annotated[int, Field(ge=0, lt=2**64)]], Field(max_length=MOST_VEHICLES)]
+    node_id: Annotated[list[Annotated[int, Field(ge=0, lt=2**64)]], Field(max_length=MAX_VEHICLES)]
     position_m: list[tuple[Finite, Finite]]
     velocity_mps: list[tuple[Finite, Finite]]
     step_s: list[Size]
@@ -67,11 +67,11 @@ class Booking(_Body):
 class Request(_Body):
     run: Annotated[str, Field(min_length=1, max_length=64)]
     vehicles: Vehicles
-    in_flight: Annotated[list[Booking], Field(max_length=MOST_VEHICLES)]
+    in_flight: Annotated[list[Booking], Field(max_length=MAX_VEHICLES)]
     server_round: Positive
     now_s: Size
     deadline_s: Amount
-    places: Annotated[int, Field(ge=1, le=MOST_VEHICLES)]
+    places: Annotated[int, Field(ge=1, le=MAX_VEHICLES)]
     model_bits: Size
     band_hz: Rate
     overhead_s: Size

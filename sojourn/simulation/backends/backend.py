@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from sojourn.errors import RunFailedError
 from sojourn.numerics import Floats, Ints
 
-NODE_PATIENCE_S = 120.0
+NODE_TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Work:
     steps: int | None = None  # given if the work can be cut short after any of them
 
 
-class Owners(Protocol):
+class ClientBackend(Protocol):
     """The data owners. Arrays have a row per owner, and are what their beacons declare."""
 
     node_ids: NDArray[np.uint64]
@@ -48,7 +48,7 @@ class Owners(Protocol):
 
 def wait_for_nodes(grid: Grid, count: int) -> list[int]:
     """Flower starts the ServerApp while the nodes are still registering."""
-    give_up_s = time.monotonic() + NODE_PATIENCE_S
+    give_up_s = time.monotonic() + NODE_TIMEOUT_S
     while len(nodes := sorted(grid.get_node_ids())) < count:
         if time.monotonic() > give_up_s:
             raise RunFailedError(f"The Grid has {len(nodes)} nodes, but {count} are needed.")

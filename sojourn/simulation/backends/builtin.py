@@ -1,4 +1,4 @@
-"""Owners that run our own ClientApp, multiplexed over however many nodes a Grid has.
+"""ClientBackend that run our own ClientApp, multiplexed over however many nodes a Grid has.
 
 Their work is known in advance, so it is computed only once a reply is asked for: a lost update
 costs no real time. A vehicle's state travels with its message, and workers keep nothing.
@@ -37,7 +37,7 @@ MASK_SAMPLES_PER_WEIGHT = 4e-4
 AHEAD_A_WORKER = 3
 
 
-class HostedOwners:
+class BuiltInBackend:
     def __init__(self, grid: Grid, workload: Workload, enrolment: Enrolment) -> None:
         config, budget = workload.config, workload.budget
         self._grid, self._enrolment = grid, enrolment

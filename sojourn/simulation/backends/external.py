@@ -1,4 +1,4 @@
-"""Owners that run someone else's ClientApp: a node each, with its own data and state.
+"""ClientBackend that run someone else's ClientApp: a node each, with its own data and state.
 
 Their work cannot be known in advance. So it is run first, and timed from what its reply says.
 """
@@ -31,7 +31,7 @@ _EXAMPLES_NAMES = (
 _NO_DATA_SIZE = re.compile(r"(.*-)?(id|round|epoch|step|batch|batche|batch-size|seed|correct)s?")
 
 
-class ForeignOwners:
+class ExternalBackend:
     def __init__(self, grid: Grid, config: Config, stationary: int) -> None:
         self._grid = grid
         self._epochs = config.train.epochs if "epochs" in config.train.model_fields_set else 1

@@ -14,7 +14,7 @@ from sojourn.simulation.traffic.scenario import Scenario
 
 ROUTES, TRIES = 300, 1500
 LONGEST_TRIP_M = 4000.0
-MOST_ON_ROAD = 2000
+MAX_ON_ROAD = 2000
 
 
 def on_network(
@@ -44,7 +44,7 @@ def on_network(
     trip_s = (
         np.mean([sum(e.getLength() / e.getSpeed() for e in route) for route in routes]) / GRID_PACE
     )
-    per_s = min(density * lane_m.sum() / 1000, MOST_ON_ROAD) / trip_s / len(routes)
+    per_s = min(density * lane_m.sum() / 1000, MAX_ON_ROAD) / trip_s / len(routes)
     paths = "".join(
         f'<route id="{index}" edges={quoteattr(" ".join(edge.getID() for edge in route))}/>'
         for index, route in enumerate(routes)

@@ -10,9 +10,9 @@ from sojourn.simulation.traffic import programs
 from sojourn.simulation.traffic.scenario import Scenario
 
 FOREVER_S = 10**9
-CAR_M, LEAST_GAP_M = 5.0, 2.5
+CAR_M, MIN_GAP_M = 5.0, 2.5
 HIGHWAY_LANES = 2
-LEAST_HEADWAY_S = 0.5  # also the step length: drivers cannot react faster than SUMO steps
+MIN_HEADWAY_S = 0.5  # also the step length: drivers cannot react faster than SUMO steps
 BLOCK_M, JUNCTIONS, APPROACH_M = 200.0, 5, 100.0
 GRID_PACE = 0.47  # measured: mean speed over the limit, at the default density
 
@@ -26,15 +26,15 @@ def highway(
 ) -> Scenario:
     gap_m = 1000 / density - CAR_M
     # Drivers keep one second, or less where the density asks for it.
-    headway_s = min(1.0, 0.7 * (gap_m - LEAST_GAP_M) / speed_mps)
-    if headway_s < LEAST_HEADWAY_S:
-        densest = 1000 / (LEAST_HEADWAY_S * speed_mps / 0.7 + LEAST_GAP_M + CAR_M)
+    headway_s = min(1.0, 0.7 * (gap_m - MIN_GAP_M) / speed_mps)
+    if headway_s < MIN_HEADWAY_S:
+        densest = 1000 / (MIN_HEADWAY_S * speed_mps / 0.7 + MIN_GAP_M + CAR_M)
         raise InputError(
             f"At {speed_mps:g} m/s a lane holds at most {math.floor(densest)} vehicles per km. "
             "Lower traffic.density or traffic.speed-mps."
         )
     # IDM slows in a queue. This wish makes the asked speed its equilibrium at this gap.
-    wish_mps = speed_mps / (1 - ((LEAST_GAP_M + speed_mps * headway_s) / gap_m) ** 2) ** 0.25
+    wish_mps = speed_mps / (1 - ((MIN_GAP_M + speed_mps * headway_s) / gap_m) ** 2) ** 0.25
     nodes = f'<nodes><node id="w" x="0" y="0"/><node id="e" x="{length_m}" y="0"/></nodes>'
     edges = "".join(
         f'<edge id="{a}{b}" from="{a}" to="{b}" numLanes="{HIGHWAY_LANES}" speed="{wish_mps}"/>'
@@ -96,7 +96,7 @@ def endless_scenario(
 ) -> Scenario:
     routes = scratch / "cars.rou.xml"
     routes.write_text(
-        f'<routes><vType id="car" carFollowModel="IDM" length="{CAR_M}" minGap="{LEAST_GAP_M}" '
+        f'<routes><vType id="car" carFollowModel="IDM" length="{CAR_M}" minGap="{MIN_GAP_M}" '
         f"{driver}/>{paths}"
         + "".join(f'<flow type="car" begin="0" end="{FOREVER_S}" {flow}/>' for flow in flows)
         + "</routes>",
@@ -105,7 +105,7 @@ def endless_scenario(
     options = {
         "net-file": quote(str(net)),
         "route-files": str(routes),
-        "step-length": str(LEAST_HEADWAY_S),
+        "step-length": str(MIN_HEADWAY_S),
         "seed": str(seed),
         "max-depart-delay": "60",  # or a full road's queue of waiting cars grows for ever
         "weights.random-factor": "1.5",  # spreads trips over the many equally short routes

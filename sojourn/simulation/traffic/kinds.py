@@ -17,7 +17,7 @@ LIMITS_GB = {
     "gpx": 0.25,
     "sumocfg": 0.01,
 }
-MOST_FILES = 100_000
+MAX_FILES = 100_000
 _ROOTS = {
     "configuration": "sumocfg",
     "sumoConfiguration": "sumocfg",
@@ -59,8 +59,8 @@ def _traces_in(folder: Path) -> list[Path]:
             and path.stat().st_size
         ):
             files.append(path)
-        if len(files) > MOST_FILES:
-            raise InputError(f"{folder} holds more than {MOST_FILES:,} traces.")
+        if len(files) > MAX_FILES:
+            raise InputError(f"{folder} holds more than {MAX_FILES:,} traces.")
     if not files:
         raise InputError(f"{folder} holds no tables or GPX files. For a scenario, name its file.")
     return sorted(files)

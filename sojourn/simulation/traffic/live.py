@@ -18,7 +18,7 @@ from sojourn.simulation.traffic import programs
 from sojourn.simulation.traffic.frames import Frame, Frames, Traffic, trip_numbers
 from sojourn.simulation.traffic.scenario import Scenario, frame_period_s
 
-ATTACH_PATIENCE_S = 5.0
+ATTACH_TIMEOUT_S = 5.0
 EXIT_TIMEOUT_S = 10.0  # for a SUMO that has dropped its connection to end, and so tell us why
 SILENCE_TIMEOUT_S = 60  # for an attached SUMO's host, which answers even while SUMO is paused
 _DISCONNECTED = (traci.FatalTraCIError, OSError)
@@ -79,7 +79,7 @@ def attached(address: str) -> Iterator[Traffic]:
         raise InputError(
             f"traffic.source is {address!r}, but should be like traci://localhost:8813"
         )
-    give_up_s = time.monotonic() + ATTACH_PATIENCE_S
+    give_up_s = time.monotonic() + ATTACH_TIMEOUT_S
     connection = _connect(host, port, lambda: time.monotonic() < give_up_s)
     if connection is None:
         raise InputError(f"No SUMO answers at {address}. Start it with --remote-port {port}.")

@@ -18,8 +18,8 @@ from sojourn.simulation.traffic.geography import Projection
 from sojourn.simulation.traffic.traces import cleaning
 from sojourn.simulation.traffic.traces.fixes import BATCH_ROWS, Nature, load
 
-MOST_DAYS = 400
-LEAST_GAP_S, MOST_GAP_S = 120.0, 1800.0  # five of the usual intervals, within these
+MAX_DAYS = 400
+MIN_GAP_S, MAX_GAP_S = 120.0, 1800.0  # five of the usual intervals, within these
 _MOTION = ["x", "y", "vx", "vy"]
 
 
@@ -139,9 +139,9 @@ def _projection(database: DuckDBPyConnection, nature: Nature, source: Path) -> P
 
 def _rules(database: DuckDBPyConnection, nature: Nature, source: Path) -> cleaning.Rules:
     start_s, end_s = database.sql("SELECT min(t), max(t) FROM fixes").fetchall()[0]
-    if end_s - start_s > MOST_DAYS * 86400:
+    if end_s - start_s > MAX_DAYS * 86400:
         raise InputError(
-            f"{source} runs from time {start_s:.0f} to {end_s:.0f}; the limit is {MOST_DAYS} days."
+            f"{source} runs from time {start_s:.0f} to {end_s:.0f}; the limit is {MAX_DAYS} days."
         )
     if nature.continuous:
         return cleaning.Rules(start_s, 1.0, math.inf, math.inf)
@@ -154,5 +154,5 @@ def _rules(database: DuckDBPyConnection, nature: Nature, source: Path) -> cleani
     )
     usual_s = database.sql(f"SELECT median(gap) FROM ({gaps}) WHERE gap > 0").fetchall()[0][0] or 0
     return cleaning.Rules(
-        start_s, 1.0, min(max(5 * usual_s, LEAST_GAP_S), MOST_GAP_S), cleaning.FASTEST_MPS
+        start_s, 1.0, min(max(5 * usual_s, MIN_GAP_S), MAX_GAP_S), cleaning.FASTEST_MPS
     )

@@ -17,7 +17,7 @@ from sojourn.radio.episodes import Policy
 from sojourn.radio.noma import SILENT, Allocation
 from sojourn.tasks.radio.agent import Agent, Experience
 
-MOST_COMBINATIONS = 2_000_000
+MAX_COMBINATIONS = 2_000_000
 
 
 def independent(units: RadioUnits) -> Iterator[Callable[[], Policy]]:
@@ -58,7 +58,7 @@ def best_reward(
     """Of one slot in a single cell of a single world, over every allocation on a grid."""
     options = np.array([(SILENT, 0, 0), *itertools.product(range(world.channels), powers, ratios)])
     busy = np.flatnonzero(vehicles.queue[0, 0])
-    if len(options) ** len(busy) > MOST_COMBINATIONS:
+    if len(options) ** len(busy) > MAX_COMBINATIONS:
         raise ValueError(f"{len(busy)} vehicles have too many allocations to try them all")
     picks = np.indices([len(options)] * len(busy)).reshape(len(busy), len(options) ** len(busy))
     wanted = np.zeros((picks.shape[1], *vehicles.queue.shape[1:], 3))
