@@ -1,4 +1,4 @@
-"""Real vehicles as a Fleet: a SuperLink carries the messages, and the desk says who is where."""
+"""Real vehicles as a Fleet: a SuperLink carries the messages, and beacons say who is where."""
 
 import contextlib
 import dataclasses
@@ -14,8 +14,10 @@ from flwr.serverapp import Grid
 
 from sojourn.config import Config
 from sojourn.deploy.beacons import SILENCE_S, Node, Overview, Status
+from sojourn.numerics import Ints
 from sojourn.protocol import records
 from sojourn.protocol.fleet import (
+    UNLIMITED_STEPS,
     Assignment,
     Beacons,
     Ending,
@@ -40,14 +42,14 @@ POLL_S = 0.2
 class Members:
     """The SuperLink's Grid, with nodes known by their numbers and not by Flower's random ids."""
 
-    def __init__(self, grid: Grid, desk_url: str, message_life_s: float) -> None:
+    def __init__(self, grid: Grid, registry_url: str, message_life_s: float) -> None:
         self._grid, self._life_s = without_stalls(grid), message_life_s
-        self._desk = httpx.Client(base_url=desk_url, timeout=5, trust_env=False)
+        self._registry = httpx.Client(base_url=registry_url, timeout=5, trust_env=False)
         self._sent: dict[str, int] = {}
         self.overview, self._asked_s = self._fetch(), time.monotonic()
 
     def nodes(self) -> dict[int, Node]:
-        """Those that can be reached. While the desk is down, that is soon nobody."""
+        """Return the nodes that can be reached. While the registry is down, that is soon none."""
         if (age_s := time.monotonic() - self._asked_s) > BEACON_S / 2:
             with contextlib.suppress(httpx.HTTPError):
                 self.overview, self._asked_s, age_s = self._fetch(), time.monotonic(), 0
@@ -61,7 +63,7 @@ class Members:
         return list(self.nodes())
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        """Leaves out those that could not be sent, as Flower does."""
+        """Return the ids of the messages that could be sent, as Flower does."""
         ids = {node.number: node.flower_id for node in self.overview.nodes}
         pairs = [
             (message, Message(message.content, to, message.metadata.message_type, ttl=self._life_s))
@@ -84,7 +86,7 @@ class Members:
 
     def _fetch(self) -> Overview:
         return Overview.model_validate_json(
-            self._desk.get("/v1/overview").raise_for_status().content
+            self._registry.get("/v1/overview").raise_for_status().content
         )
 
 
@@ -125,6 +127,11 @@ class LiveFleet(GridFleet):
     def size(self) -> int:
         return len(self._members.vehicles())
 
+    def steps_left(self) -> Ints:
+        """Count a vehicle that has not been heard as having any number of steps left."""
+        vehicles, unknown = self._members.vehicles(), (UNLIMITED_STEPS, 0.0)
+        return np.array([self.budgets.get(number, unknown)[0] for number in vehicles], np.int64)
+
     def stationary(self) -> list[int]:
         return [number for number, node in self._members.nodes().items() if node.role == "helper"]
 
@@ -162,21 +169,23 @@ class LiveFleet(GridFleet):
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         messages, nodes = list(messages), self._members.nodes()
-        turns = [m.metadata.dst_node_id not in self._aside and Assignment.of(m) for m in messages]
-        for message, turn in zip(messages, turns, strict=True):
-            if turn and turn != Assignment():
-                # A turn's plan counts the way down, and a slot the start of the way up.
+        assignments = [
+            m.metadata.dst_node_id not in self._aside and Assignment.of(m) for m in messages
+        ]
+        for message, assigned in zip(messages, assignments, strict=True):
+            if assigned and assigned != Assignment():
+                # The planned time includes the download, and a slot marks the upload's start.
                 times = {
-                    records.STOP_AT: time.time() + turn.train_s + self.overhead_s,
-                    records.UPLOAD_AT: time.time() + turn.slot_s - self.now() - self.overhead_s,
+                    records.STOP_AT: time.time() + assigned.train_s + self.overhead_s,
+                    records.UPLOAD_AT: time.time() + assigned.slot_s - self.now() - self.overhead_s,
                 }
                 amend(message, times)
         ids = super().push_messages(messages)
-        for message_id, message, turn in zip(ids, messages, turns, strict=True):
+        for message_id, message, assigned in zip(ids, messages, assignments, strict=True):
             node = nodes.get(message.metadata.dst_node_id)
-            if turn and node and node.status and message_id in self._busy:
+            if assigned and node and node.status and message_id in self._busy:
                 downloaded_s = self.now() + self.overhead_s
-                compute_s = min(turn.steps, node.status.full_steps) * node.status.step_s
+                compute_s = min(assigned.steps, node.status.full_steps) * node.status.step_s
                 size = records.bits(message.content)
                 self._plans[message_id] = _Plan(size, downloaded_s, downloaded_s + compute_s)
         return ids

@@ -1,4 +1,4 @@
-"""The round loop on real nodes. Their ledgers are their own, and never go back."""
+"""A run on real nodes. Their ledgers are their own, so resuming refunds nothing."""
 
 import contextlib
 from pathlib import Path
@@ -26,13 +26,15 @@ from sojourn.storage.state import State
 MESSAGE_SLACK_S = 15.0  # past the deadline, after which a node that never answered is free again
 
 
-def run_deployed(config: Config, grid: Grid, desk_url: str, on_round: OnRound) -> Summary:
+def run_deployed(config: Config, grid: Grid, registry_url: str, on_round: OnRound) -> Summary:
     if not config.out:
         raise InputError("A run on real nodes needs a folder that is kept: set out=/results/NAME.")
     with holding(Path(config.out).parent / ALIVE):
         if finished := Summary.of_finished(Path(config.out)):
             return finished
-        members = Members(grid, desk_url, (config.round.deadline or LONGEST_S) + MESSAGE_SLACK_S)
+        members = Members(
+            grid, registry_url, (config.round.deadline or LONGEST_S) + MESSAGE_SLACK_S
+        )
         every_round = settings.load(config, {"checkpoint-every-s": 0})
         return DeployedRun(every_round, members).execute(grid, on_round)
 
@@ -62,7 +64,7 @@ class DeployedRun(Run):
         return LiveFleet(self._members, self._world)
 
     def _round(self) -> tuple[dict[str, Any], str | None]:
-        """Budgets are for life, so nobody is asked until enough are there to open a batch."""
+        """Wait until enough vehicles are there to open a batch, since budgets are for life."""
         masks, rule = self.config.secure_aggregation, self._rule
         if masks.enabled:
             rule.min_cohort = max(rule.min_cohort, Roster.from_json(self._roster).min_cohort)
@@ -80,7 +82,7 @@ class DeployedRun(Run):
 
     @property
     def _saved_strategy(self) -> RoundStrategy:
-        """Not the masks: a round that was cut short starts afresh, under today's roster."""
+        """The masks are not saved, since a round that was cut short starts afresh."""
         return self._rule
 
     def load_state_dict(self, state: State) -> None:
@@ -90,10 +92,9 @@ class DeployedRun(Run):
         dispatcher.release(list(dispatcher.held), Outcome.BELOW_COHORT)
 
     def _steps_left(self) -> Ints:
-        """A vehicle that has not been heard, or has yet to join, may have any number."""
-        known, numbers = self._fleet.budgets, self._members.vehicles()
-        awaited = [None] * (self._rule.min_cohort - len(numbers))
-        return np.array([known[n][0] if n in known else UNLIMITED_STEPS for n in numbers + awaited])
+        """Count the vehicles that have yet to join as having any number of steps left."""
+        awaited = max(0, self._rule.min_cohort - self._fleet.size)
+        return np.append(self._fleet.steps_left(), np.full(awaited, UNLIMITED_STEPS))
 
     def _epsilon(self) -> float | None:
         self._fleet.sleep(2 * BEACON_S)  # for what the last round cost

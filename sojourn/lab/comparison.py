@@ -1,4 +1,4 @@
-"""A grid of settings over seeds, on all cores."""
+"""A comparison: every combination of some settings, run over seeds on all cores."""
 
 import csv
 import hashlib
@@ -42,7 +42,7 @@ class Case:
 
 
 def plan(base: Config, varied: Mapping[str, Sequence[Any]], seeds: int, out: Path) -> list[Case]:
-    """Every setting is checked here, before anything runs."""
+    """Return a case for each combination and seed, and check their settings before any runs."""
     if not varied:
         raise InputError("There is nothing to compare. Add --vary KEY=A,B.")
     axes = [
@@ -107,7 +107,7 @@ def run_all(
 def _ending_together(
     configs: list[Config], changes: Changes, workers: int | None, pool: ProcessPoolExecutor
 ) -> list[Config]:
-    """Where the settings name no time, all get that which the first needs for its rounds."""
+    """Give each run its end: the time that is set, or else what the first needs for its rounds."""
     ends_s = [
         config.until_s or (config.traffic.duration or 0) / config.traffic.tempo
         for config in configs
@@ -193,7 +193,7 @@ def _run(config: Config, changes: Changes) -> bool:
 
 
 def _set_aside(folder: Path) -> None:
-    """An outdated run is kept, out of the comparison's sight."""
+    """Move an outdated run to where the comparison does not look, so that nothing is lost."""
     outdated = folder.parents[1] / "outdated" / folder.parent.name
     outdated.mkdir(parents=True, exist_ok=True)
     places = (outdated / f"{folder.name}_{count}" for count in itertools.count(1))

@@ -1,4 +1,4 @@
-"""What a strategy may know about time and vehicles, which a Grid does not say."""
+"""The Fleet: all that a server knows of time and vehicles, and how it reaches them."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ UNLIMITED_STEPS = 2**31 - 1
 
 
 class Clock(ABC):
-    """Seconds since the run began. Only waiting moves virtual time; looking never does."""
+    """A clock of the seconds since the run began. Virtual time moves only while one waits."""
 
     ended: str | None = None  # why waiting can bring nothing more
 
@@ -57,7 +57,7 @@ class VehicleStatus:
 
     @classmethod
     def alike(cls, node_ids: Iterable[int]) -> Self:
-        """Nodes without beacons: at rest, and taking no time that anyone could plan for."""
+        """Describe nodes that send no beacons as standing still and taking no time."""
         ids = np.fromiter(node_ids, np.uint64)
         count = len(ids)
         unlimited, instant = np.full(count, UNLIMITED_STEPS), np.full(count, math.inf)
@@ -95,7 +95,7 @@ class Beacons:
 
 @dataclass(frozen=True)
 class Assignment:
-    """A scheduler's orders to one vehicle. They ride in the message's config."""
+    """The work that one vehicle is assigned. It is sent in the message's config."""
 
     steps: int = UNLIMITED_STEPS
     full_steps: int = UNLIMITED_STEPS
@@ -120,7 +120,7 @@ _CONFIG_KEYS = {f.name: "assigned-" + f.name.replace("_", "-") for f in fields(A
 
 
 def config_of(message: Message) -> Mapping[str, Any]:
-    """A message's config, under whichever name the strategy gave that record."""
+    """Return a message's config, under whichever name the strategy gave that record."""
     found = records.of_kind(message.content, ConfigRecord).values()
     return dict(next(iter(found), {}).items())
 
@@ -194,7 +194,7 @@ class Fleet(Clock):
 
     @abstractmethod
     def statuses(self) -> VehicleStatus:
-        """The vehicles that can be reached now."""
+        """Return the vehicles that can be given work now."""
 
     @abstractmethod
     def listen(self, hear: Callable[[Beacons], None]) -> None:
@@ -209,7 +209,7 @@ class Fleet(Clock):
 
     @abstractmethod
     def endings(self) -> list[Ending]:
-        """The messages answered or lost since the last call, in order of time."""
+        """Return the messages that were answered or lost since the last call, oldest first."""
 
     @abstractmethod
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
@@ -228,18 +228,22 @@ class Fleet(Clock):
 
     @abstractmethod
     def stationary(self) -> list[int]:
-        """The nodes that do not drive off."""
+        """Return the nodes that do not drive off, and so can be helpers."""
 
     @abstractmethod
     def set_aside(self, node_ids: Iterable[int]) -> None:
-        """These stationary nodes do not train."""
+        """Keep these stationary nodes from training."""
 
     @abstractmethod
     def ask(self, messages: list[Message], timeout_s: float) -> list[Message]:
-        """An exchange with stationary nodes, while the vehicles work on."""
+        """Send to stationary nodes and wait for their replies, while the vehicles work on."""
+
+    def steps_left(self) -> Ints:
+        """Return what is left of every vehicle's privacy budget, in reach or not."""
+        return np.full(self.size, UNLIMITED_STEPS)
 
     def streets(self) -> Iterable[Floats]:
-        """The points of each street, for a map, where the fleet knows them."""
+        """Return the points of each street, for a map, where the fleet knows them."""
         return ()
 
     @abstractmethod

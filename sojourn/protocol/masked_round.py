@@ -74,13 +74,13 @@ class MaskedRound:
         return cls(run, number, *parts, tuple(buffers))
 
     def context(self, model: ArrayRecord) -> bytes:
-        """Reports are summed only with others that got these very terms and this very model."""
+        """Hash these terms and this model. Only reports with the same hash are summed."""
         arrays = [part for name, array in model.items() for part in (name.encode(), array.data)]
         return digest(self.to_config()[CONFIG_KEY].encode(), *arrays)
 
 
 def settings_digest(message: Message, run_settings: Mapping[str, Any]) -> bytes:
-    """The digest of all that a vehicle is told, but for its model's values and its own assignment.
+    """Hash all that a vehicle is told, except its model's values and its own assignment.
 
     With a rate of 1e-30 for all vehicles but one, a sum would be that one's update.
     """
@@ -96,7 +96,7 @@ def _told_by(record: Mapping[str, Any]) -> list[tuple[Any, ...]]:
 
 
 def upload_factor(message: Message) -> int:
-    """How many times the model's size the answer to this message is."""
+    """Return the size of the answer to this message, as a multiple of the model's."""
     config = config_of(message)
     return MaskedRound.from_config(config).encoding.width.words if CONFIG_KEY in config else 1
 
@@ -106,7 +106,7 @@ def vector_size(layout: Layout) -> int:
 
 
 def to_vector(layout: Layout, change: Weights, gain: float, work: float) -> Vector:
-    """`work` is what the opened mean is multiplied by, once it too has been averaged."""
+    """Lay out an update for masking. Its `work` is averaged too, and then scales the mean."""
     rest = np.append(change.statistics, work) / _scales(layout)
     vector = np.empty(vector_size(layout), change.parameters.dtype)
     np.multiply(change.parameters, gain, out=vector[: layout.parameter_count])
@@ -115,7 +115,7 @@ def to_vector(layout: Layout, change: Weights, gain: float, work: float) -> Vect
 
 
 def detail(layout: Layout, vector: Vector, base: Weights, scale_by_work: bool) -> float:
-    """The size of the faintest part of this vector that has moved, or 0 if none has.
+    """Return the size of the faintest part of this vector that has moved, or 0 if none has.
 
     The parts are the weights' changes, FedNova's work, the moments, the counters, and each
     layer's variances, since those are divided by.

@@ -16,17 +16,17 @@ MAX_MASKED_ALPHA = 8.0
 
 
 def beta(steps: float | None, full_steps: float | None) -> float:
-    """The steps wanted over the steps done; 1 where either is unknown."""
+    """Return the steps wanted over the steps done, or 1 where either is unknown."""
     return max(1.0, full_steps / steps) if steps and full_steps else 1.0
 
 
 def wanted_steps(*limits: float | None) -> float | None:
-    """S: the least of what a node calls its full work and what it was assigned, where known."""
+    """Return S, the steps of a full local update: the lowest of the limits that are known."""
     return min((limit for limit in limits if limit and limit < UNLIMITED_STEPS), default=None)
 
 
 def effective_steps(steps: float, momentum: float) -> float:
-    """The sum of the factors with which SGD with momentum applies its gradients."""
+    """Return the sum of the factors with which SGD with momentum applies its gradients."""
     return float((steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum))
 
 
@@ -34,7 +34,7 @@ MIN_SCORE = 0.05
 
 
 def jensen_shannon(counts: Sequence[float], reference: Sequence[float]) -> float:
-    """In bits, so from 0 for the same shares to 1 for disjoint ones."""
+    """Return the divergence in bits, which is 0 for the same shares and 1 for disjoint ones."""
     shares = np.maximum(np.array([counts, reference], float), 1e-300)
     shares /= shares.sum(axis=1, keepdims=True)
     return float((shares * np.log2(shares / shares.mean(axis=0))).sum() / 2)
@@ -51,7 +51,7 @@ class HeterogeneityMeasure:
     def score(
         self, norm: float, counts: Sequence[float] | None = None, performance: float | None = None
     ) -> float:
-        """A term that is switched off or unknown leaves its weight to the others."""
+        """Return the weighted mean of the terms that are switched on and known."""
         similarity = None
         if counts is not None:
             similarity = 1 - jensen_shannon(counts, self.reference or [1.0] * len(counts))
@@ -65,7 +65,7 @@ class HeterogeneityMeasure:
         return max(MIN_SCORE, mean)
 
     def score_of(self, metrics: Mapping[str, Any], delta: NDArray[Any]) -> float:
-        """The node's own score, or else the one term that its update shows."""
+        """Return the node's own score, or else a score from its update's norm alone."""
         return float(metrics.get(records.DHM_SCORE) or self.score(float(np.linalg.norm(delta))))
 
     def to_config(self) -> dict[str, Any]:
@@ -79,7 +79,12 @@ class HeterogeneityMeasure:
 
 @dataclass(frozen=True)
 class Weighting:
-    """A strategy's rule as data, so that a vehicle can apply it inside its mask."""
+    """How much one update counts, as data, so that a vehicle can apply it inside its mask.
+
+    by: an update's weight is its number of `examples`, 1 for each of the `reports`, or DHM's
+        `score`.
+    amplification: the gain α of an update that did 1/β of its steps: 1, √β, β or the scheduler's.
+    """
 
     by: Literal["examples", "reports", "score"] = "examples"
     examples_key: str = records.EXAMPLES
@@ -96,7 +101,7 @@ class Weighting:
         return 1.0 if self.amplification == "none" else self.bounded().max_alpha
 
     def bounded(self) -> Self:
-        """As a vehicle applies it that has only the server's word for its full steps."""
+        """Cap α, as a vehicle does that has only the server's word for its full steps."""
         return replace(self, max_alpha=min(self.max_alpha, MAX_MASKED_ALPHA))
 
     def weight(self, metrics: Mapping[str, Any], delta: NDArray[Any]) -> float:
@@ -105,7 +110,7 @@ class Weighting:
         return float(metrics.get(self.examples_key, 0)) if self.by == "examples" else 1.0
 
     def alpha(self, steps: float | None, full_steps: float | None, cap: float) -> float:
-        """MR-VFL's Eq. 13: between 1 and β = S/s, from the steps really done."""
+        """Return α between 1 and β = S/s, from the steps really done (MR-VFL, Eq. 13)."""
         most = beta(steps, full_steps)
         wanted = {"none": 1.0, "sqrt": math.sqrt(most), "full": most, "scheduled": cap}
         return max(1.0, min(wanted[self.amplification], most, self.max_alpha))

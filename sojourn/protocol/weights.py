@@ -64,7 +64,7 @@ class Layout:
         self._dtype = np.result_type(np.float32, *floats)
 
     def flatten(self, record: ArrayRecord) -> Weights:
-        """Raises BadReplyError unless the record is a finite model of this layout."""
+        """Return the record's weights. Raise BadReplyError unless they are finite and fit."""
         arrays = dict(record.items())
         if odd := sorted(arrays.keys() ^ self._slots.keys()):
             kind = "lacks" if odd[0] in self._slots else "has the unknown"
@@ -127,7 +127,7 @@ def pack(values: NDArray[Any]) -> Array:
 
 
 def view(array: Array) -> NDArray[Any]:
-    """An Array's values, read-only and without a copy where that is possible."""
+    """Return an Array's values, read-only and without a copy where that is possible."""
     header = _header(array.dtype, tuple(array.shape))
     if not array.data.startswith(header):
         return array.numpy()

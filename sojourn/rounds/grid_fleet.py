@@ -24,7 +24,7 @@ MAX_OUTAGE_S = 60.0  # for which calls to the Grid may keep failing
 
 
 class Transport(Protocol):
-    """As much of a Grid as a fleet needs."""
+    """The methods of a Grid that a fleet needs."""
 
     def get_node_ids(self) -> Iterable[int]: ...
 
@@ -34,7 +34,7 @@ class Transport(Protocol):
 
 
 def without_stalls(grid: Transport) -> Transport:
-    """The Grid itself, unless it is one whose `pull_messages` would wait for a node."""
+    """Wrap a Grid whose `pull_messages` would wait for a node, and leave any other as it is."""
     return SuperLink(cast(Grid, grid)) if is_on_superlink(grid) else grid
 
 
@@ -156,7 +156,8 @@ class GridFleet(Fleet):
         self._began_s = time.monotonic() - state["now_s"]
 
     def _end(self, message_id: str, outcome: Outcome) -> None:
-        self._endings.append(Ending(message_id, outcome, self.now(), self._timing(message_id)))
+        timing = self._timing(message_id)
+        self._endings.append(Ending(message_id, outcome, self.now(), timing))
 
     def _timing(self, message_id: str) -> Timing | None:
         """A plain Grid's nodes say nothing of how their time was spent."""
@@ -166,7 +167,7 @@ class GridFleet(Fleet):
         return message_id in self._busy and message_id not in self._cancelled
 
     def _grace_s(self, message_id: str) -> float:
-        """How long a cancelled message keeps its node busy, if no answer comes.
+        """Return how long a cancelled message keeps its node busy, if no answer comes.
 
         A node that lost the message to a cut link never answers, and looks just like a slow one.
         The time doubles with each lapse, so that messages do not pile up at a slow node.
@@ -192,7 +193,7 @@ class GridFleet(Fleet):
         return bool(replies)
 
     def _free_silent_nodes(self) -> None:
-        """Their messages are still polled for, so that a late reply leaves the SuperLink."""
+        """Let nodes that stay silent be asked again. A late reply is still fetched and dropped."""
         now_s = self.now()
         for message_id, node in list(self._busy.items()):
             if now_s >= self._cancelled.get(message_id, self._sent_s[message_id] + self.max_wait_s):

@@ -35,7 +35,7 @@ _MAY_NEED = (
 
 
 def check_maskable(strategy: flower.Strategy) -> None:
-    """Raises InputError if masks could change what the strategy computes."""
+    """Raise InputError if masks could change what the strategy computes."""
     for owner, name in _undeclared(strategy):
         method = f"{owner.__name__}.{name}" if isinstance(owner, type) else f"its own {name}"
         raise InputError(
@@ -45,20 +45,20 @@ def check_maskable(strategy: flower.Strategy) -> None:
 
 
 def takes_sums(strategy: flower.Strategy) -> bool:
-    """Whether the rule is all our own and needs only the mean, so that it can be given sums."""
+    """Return whether the rule is all our own and needs only the mean, so it can take sums."""
     overridden = any(is_overridden(strategy, name) for name in AGGREGATION)
     has_own_metrics = getattr(strategy, "train_metrics_aggr_fn", None) is not _FLOWERS_METRICS
     return not (overridden or has_own_metrics or any(_undeclared(strategy)))
 
 
 def is_overridden(strategy: flower.Strategy, method: str) -> bool:
-    """Whether a user has replaced this method, in a subclass, a mixin or the instance."""
+    """Return whether a user has replaced this method, in a subclass, a mixin or the instance."""
     owner = next((kind for kind in type(strategy).__mro__ if method in vars(kind)), None)
     return method in vars(strategy) or not (owner is None or _is_built_in(owner))
 
 
 def is_undeclared(strategy: flower.Strategy, method: str) -> bool:
-    """Whether a user has overridden this method, and has not said that it needs only the mean."""
+    """Return whether a user has overridden this method without saying that the mean will do."""
     return any(name == method and not _is_built_in(by) for by, name in _undeclared(strategy))
 
 

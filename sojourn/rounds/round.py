@@ -52,6 +52,7 @@ class RoundStrategy(Strategy):
     dispatcher: Dispatcher
     early_stopping: EarlyStopping | None
     start = run_rounds
+    _takes_messages: bool  # as an `aggregate_train` that a user has overridden does
 
     def train_round(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid | Fleet
@@ -63,7 +64,7 @@ class RoundStrategy(Strategy):
         return self.aggregate(server_round, updates)
 
     def aggregate(self, server_round: int, updates: Sequence[Update]) -> Aggregate:
-        if overrides.is_overridden(self, "aggregate_train"):  # it expects Flower's messages
+        if self._takes_messages:
             return self.aggregate_train(server_round, [update.reply for update in updates])
         return self.apply(updates)
 
@@ -184,7 +185,7 @@ class Rule(RoundStrategy, FedAvg):
 
         A user's own `change` may be there to keep poisoned updates out, so it gets the median.
         """
-        if overrides.is_undeclared(self, "change"):
+        if self._has_own_change:
             return np.asarray(np.median(statistics, axis=0))
         return mean_statistics(self.round.weights.statistics, statistics, weights)
 
@@ -291,10 +292,9 @@ class Rule(RoundStrategy, FedAvg):
     def collect(self) -> list[Update]:
         singles: list[Update] = []
         sums: dict[int, Sum] = {}  # by staleness, so that memory does not grow with the cohort
-        is_summed = overrides.takes_sums(self)
         while replies := self.next_replies():
             for update in self.read(replies):
-                if not is_summed:
+                if not self._takes_sums:
                     singles.append(update)
                     continue
                 if update.staleness not in sums:
@@ -450,6 +450,9 @@ class Rule(RoundStrategy, FedAvg):
             self._grid = grid
             self.dispatcher = Dispatcher(grid if isinstance(grid, Fleet) else GridFleet(grid))
             self.selector.listen_to(self.dispatcher.fleet)
+            self._takes_messages = overrides.is_overridden(self, "aggregate_train")
+            self._has_own_change = overrides.is_undeclared(self, "change")
+            self._takes_sums = overrides.takes_sums(self)
         if timeout_s is not None:
             self.timeout_s = timeout_s
 

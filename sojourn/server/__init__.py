@@ -1,1 +1,1 @@
-"""The ServerApp: rounds, evaluation and the run folder."""
+"""A run on any Fleet: its loop of rounds, its checkpoints and its run folder."""

@@ -19,7 +19,7 @@ log = logging.getLogger("flwr.sojourn")
 
 
 def main(grid: Grid, context: Context, app_folder: Path) -> None:
-    """Its imports wait until here, since a real node loads the app's entry for each message."""
+    """Run the app. It imports late, since a real node loads this module for each message."""
     from sojourn.config import settings
 
     # The working directory is the SuperLink's, where another app's modules may lie.

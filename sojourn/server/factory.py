@@ -53,7 +53,7 @@ def build_strategy(config: Config) -> Rule:
 
 
 def check(config: Config) -> None:
-    """Raises for what would stop this run's strategy, without loading any data."""
+    """Raise for what would stop this run's strategy, without loading any data."""
     strategy = build_strategy(config)
     if config.secure_aggregation.enabled:
         strategies.SecureAggregation(strategy, relayed_keys=True)

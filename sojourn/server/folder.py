@@ -1,7 +1,6 @@
 """The run folder. It is never overwritten, and nothing in it is pickled."""
 
 import contextlib
-import csv
 import fcntl
 import io
 import itertools
@@ -9,8 +8,7 @@ import json
 import math
 import os
 import time
-import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +19,7 @@ from safetensors.numpy import save
 from sojourn.config import Config, settings
 from sojourn.errors import InputError
 from sojourn.numerics import Floats
-from sojourn.storage.files import as_text, write_atomically
-from sojourn.storage.state import State
+from sojourn.storage.files import write_atomically
 
 FORMAT = 1
 CONFIG, SUMMARY, CHECKPOINT = "config.toml", "summary.json", "checkpoint.safetensors"
@@ -44,7 +41,7 @@ def check_free(out: str) -> None:
 
 
 def check_same(config: Config, unused: Collection[str] = ()) -> None:
-    """Raises unless the folder holds a run of these very settings."""
+    """Raise unless the folder holds a run of these very settings."""
     saved, given = settings.dump(settings.load(Path(config.out, CONFIG))), settings.dump(config)
     for key, value in saved.items():
         # A recipe shows in the keys that it sets.
@@ -67,9 +64,6 @@ def read_noised_counts(folder: Path) -> Floats | None:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        # Of each file that a checkpoint counts on. What lies past its length is from a lost round.
-        self._lengths: dict[str, int] = {}
-        self._checksums: dict[str, int] = {}
 
     @classmethod
     @contextlib.contextmanager
@@ -94,55 +88,14 @@ class RunFolder:
         finally:
             os.close(handle)
 
-    def state_dict(self) -> State:
-        return {"lengths": self._lengths, "checksums": self._checksums}
-
-    def load_state_dict(self, state: State) -> None:
-        self._lengths, self._checksums = state["lengths"], state["checksums"]
-        self._check_tables()
-
-    def _check_tables(self) -> None:
-        """Raise unless the tables hold what they did when the restored checkpoint was written."""
-        for name, length in self._lengths.items():
-            path = self.path / name
-            content = path.read_bytes()[:length] if path.is_file() else b""
-            checksum = zlib.crc32(content)
-            if len(content) < length or self._checksums.setdefault(name, checksum) != checksum:
-                raise InputError(
-                    f"Cannot resume, since {path} is missing or was changed. Restore it, or "
-                    f"delete {CHECKPOINT} to start again from round 1."
-                )
-
-    def append(self, name: str, columns: Iterable[str], rows: Iterable[Mapping[str, Any]]) -> None:
-        columns, text = list(columns), io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        if name not in self._lengths:
-            writer.writerow(map(as_text, columns))
-        writer.writerows([_rounded(row.get(column)) for column in columns] for row in rows)
-        self._extend(name, text.getvalue().encode())
-
-    def write_noised_counts(self, counts: Floats) -> None:
+    def write_noised_counts(self, counts: Floats) -> bytes:
+        """Write each vehicle's released label counts, and return the file's content."""
         np.savetxt(text := io.BytesIO(), counts, "%.17g", ",")
-        write_atomically(self.path / NOISED_COUNTS, content := text.getvalue())
-        self._lengths[NOISED_COUNTS] = len(content)
-        self._checksums[NOISED_COUNTS] = zlib.crc32(content)
-
-    def _extend(self, name: str, content: bytes) -> None:
-        length = self._lengths.get(name, 0)
-        with (self.path / name).open("ab") as file:
-            file.truncate(length)
-            file.write(content)
-        self._lengths[name] = length + len(content)
-        self._checksums[name] = zlib.crc32(content, self._checksums.get(name, 0))
-
-    def flush(self) -> None:
-        """So that no checkpoint counts on rows that a power cut could take away."""
-        for name in self._lengths:
-            with (self.path / name).open("ab") as file:
-                os.fsync(file.fileno())
+        write_atomically(self.path / NOISED_COUNTS, text.getvalue())
+        return text.getvalue()
 
     def write_model(self, arrays: ArrayRecord, privacy: str) -> None:
-        """`privacy` says in the file itself what protects it, since models travel alone."""
+        """Write the model with a sentence on its `privacy`, since models travel alone."""
         content = save({name: array.numpy() for name, array in arrays.items()})
         # The library would write the labels in a random order, and runs must repeat to the byte.
         end = 8 + int.from_bytes(content[:8], "little")
@@ -157,12 +110,8 @@ class RunFolder:
         write_atomically(self.path / name, f"{text}\n".encode())
 
 
-def _rounded(cell: Any) -> Any:
-    return round(cell, 6) if isinstance(cell, float) else cell
-
-
 def _finite(value: Any) -> Any:
-    """JSON has no NaN, which is what the loss of a diverged model is."""
+    """Replace NaN, which JSON lacks, and which the loss of a diverged model can be."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

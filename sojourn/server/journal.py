@@ -1,15 +1,21 @@
 """What a run writes down as it goes: its tables, and the scene for the report's map."""
 
-from collections.abc import Iterable, Mapping
+import csv
+import io
+import os
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from sojourn.config import Config
+from sojourn.errors import InputError
 from sojourn.numerics import Ints
 from sojourn.protocol.fleet import UNLIMITED_STEPS, Beacons, Fleet
 from sojourn.rounds.dispatch import Attempt
-from sojourn.server.folder import RunFolder
+from sojourn.server.folder import CHECKPOINT, RunFolder
+from sojourn.storage.files import as_text
 from sojourn.storage.state import State
 
 ROUND_COLUMNS = (
@@ -52,16 +58,30 @@ class Journal:
         self._departures: list[dict[str, float]] = []
         self._scenes: list[tuple[float, Ints]] = []  # rows of vehicle, x and y
         self._stride, self._heard, self._sightings = 1, 0, 0
+        # A checkpoint counts on these files. What lies past a length is from a lost round.
+        self._lengths: dict[str, int] = {}
+        self._checksums: dict[str, int] = {}
         self._board: Any = None
         fleet.listen(self._hear)
 
     def add_round(self, row: Mapping[str, Any], attempts: list[Attempt]) -> None:
-        self._folder.append("attempts.csv", ATTEMPT_COLUMNS, map(self._row, attempts))
-        self._folder.append("departures.csv", ("vehicle", "left_s"), self._departures)
-        self._folder.append("rounds.csv", self._round_columns, [row])
+        self._append("attempts.csv", ATTEMPT_COLUMNS, map(self._row, attempts))
+        self._append("departures.csv", ("vehicle", "left_s"), self._departures)
+        self._append("rounds.csv", self._round_columns, [row])
         self._departures = []
         if self._config.tensorboard:
             self._log_to_tensorboard(row)
+
+    def count_on(self, name: str, added: bytes) -> None:
+        """Note bytes that were added to a file, so that a resumed run can tell if it is whole."""
+        self._lengths[name] = self._lengths.get(name, 0) + len(added)
+        self._checksums[name] = zlib.crc32(added, self._checksums.get(name, 0))
+
+    def flush(self) -> None:
+        """Make the rows durable, so that no checkpoint counts on rows that a power cut can take."""
+        for name in self._lengths:
+            with (self._folder.path / name).open("ab") as file:
+                os.fsync(file.fileno())
 
     def finish(self) -> None:
         cells = self._fleet.cells
@@ -89,12 +109,35 @@ class Journal:
             "stride": self._stride,
             "heard": self._heard,
             "sightings": self._sightings,
+            "lengths": self._lengths,
+            "checksums": self._checksums,
         }
 
     def load_state_dict(self, state: State) -> None:
         self._present, self._departures = state["present"], state["departures"]
         self._scenes, self._stride = state["scenes"], state["stride"]
         self._heard, self._sightings = state["heard"], state["sightings"]
+        self._lengths, self._checksums = state["lengths"], state["checksums"]
+        for name, length in self._lengths.items():
+            path = self._folder.path / name
+            content = path.read_bytes()[:length] if path.is_file() else b""
+            checksum = zlib.crc32(content)
+            if len(content) < length or self._checksums.setdefault(name, checksum) != checksum:
+                raise InputError(
+                    f"Cannot resume, since {path} is missing or was changed. Restore it, or "
+                    f"delete {CHECKPOINT} to start again from round 1."
+                )
+
+    def _append(self, name: str, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+        if name not in self._lengths:
+            writer.writerow(map(as_text, columns))
+        cells = ([row.get(column) for column in columns] for row in rows)
+        writer.writerows([round(c, 6) if isinstance(c, float) else c for c in row] for row in cells)
+        with (self._folder.path / name).open("ab") as file:
+            file.truncate(self._lengths.get(name, 0))
+            file.write(content := text.getvalue().encode())
+        self.count_on(name, content)
 
     def _hear(self, beacons: Beacons) -> None:
         present = set(beacons.node_id.tolist())

@@ -20,8 +20,7 @@ def from_format_1(tree: Any, blob: bytes) -> State:
         "early_stopping": _public(run["early_stopping"]),
         "divergence": _public(run.get("divergence")),
         "digests": run.get("digests", {}),
-        "journal": _public(run["journal"]),
-        "folder": {"checksums": {}} | _public(run["folder"]),
+        "journal": {"checksums": {}} | _public(run["journal"] | run["folder"]),
     }
     if "inner" in run:  # a run on real nodes
         fleet = {"now_s": fleet["earlier_s"], "budgets": fleet["known"]}

@@ -34,7 +34,7 @@ class StaleRunError(InputError):
 
 
 def digests(config: Config, workload: Workload, traffic: str) -> Digests:
-    """Take them before the model is trained. `traffic` is the digest of the traffic's files."""
+    """Hash a run's inputs, before its model is trained. `traffic` is already a digest."""
     values = settings.dump(config)
     references = (reference for _, reference in registry.users_code(values))
     return {
@@ -46,7 +46,7 @@ def digests(config: Config, workload: Workload, traffic: str) -> Digests:
 
 
 def record(config: Config, plain: Digests) -> dict[str, str]:
-    """The content of `inputs.json`.
+    """Return the content of `inputs.json`.
 
     A plain digest of private data would confirm a guess at one record. So a run with secret noise
     keys its digests, with a key that stays in its user's cache.
@@ -59,7 +59,7 @@ def record(config: Config, plain: Digests) -> dict[str, str]:
 
 
 def is_comparable(config: Config) -> bool:
-    """Whether this version made the run in `out`, and left a record that can be checked here."""
+    """Return whether this version made the run in `out`, with a record that it can check."""
     before = _stored(Path(config.out))
     return all(before.get(name) == value for name, value in record(config, {}).items())
 
@@ -85,14 +85,14 @@ def check(folder: str, before: Digests, now: Digests) -> None:
 
 @functools.cache
 def own_version() -> str:
-    """With a digest of the package, which an editable install changes under one number."""
+    """Return our version with a digest of the package, which an editable install can change."""
     package = Path(__file__).parents[1]
     files = sorted(path for kind in ("py", "safetensors") for path in package.rglob(f"*.{kind}"))
     return f"{version('sojourn')}+{_of_files(files)[:12]}"
 
 
 def _stored(folder: Path) -> dict[str, str]:
-    """Empty for a run of a release that kept no such record."""
+    """Read a run's record, which is empty for a release that kept none."""
     if not (path := folder / INPUTS).is_file():
         return {}
     try:

@@ -31,6 +31,7 @@ from sojourn.server.folder import (
     CHECKPOINT,
     CONFIG,
     INPUTS,
+    NOISED_COUNTS,
     SUMMARY,
     RunFolder,
     check_free,
@@ -50,7 +51,7 @@ OnRound = Callable[[Mapping[str, Any]], None]
 
 
 class Run(ABC):
-    """Making one checks every setting and loads the task, before anything is started."""
+    """One run on some fleet. Making it checks every setting and loads the task."""
 
     IS_SIMULATED: ClassVar[bool]
     WEIGHT_HEADROOM = 1  # a masked update may weigh this many times the task's largest share
@@ -72,6 +73,7 @@ class Run(ABC):
         config = self.config = settings.load(config, {"fleet.size": len(self.workload.examples)})
         world, roster = self._enrol()
         self._world = factory.with_deadline(world, self.workload)
+        self._deadline_s = factory.deadline_s(self._world)
         self._rule = factory.build_strategy(self._world)
         self._strategy = factory.protect(
             self._rule, self.workload, self._world, roster, self.WEIGHT_HEADROOM
@@ -112,7 +114,7 @@ class Run(ABC):
             gc.freeze()  # torch's objects alone take a full collection 70 ms
             stack.callback(gc.unfreeze)
             fleet = self._fleet = self._open(workers, stack)
-            self._strategy.bind(fleet, max(TIMEOUT_S, factory.deadline_s(self._world)))
+            self._strategy.bind(fleet, max(TIMEOUT_S, self._deadline_s))
             try:
                 self._folder = stack.enter_context(RunFolder.claim(config, self._resumes))
                 self._journal = Journal(config, self._folder, fleet, self.workload.metrics)
@@ -138,24 +140,24 @@ class Run(ABC):
 
     @abstractmethod
     def _enrol(self) -> tuple[Config, Roster | None]:
-        """The settings of the world in which its nodes move, and their roster."""
+        """Return the settings of the world in which the nodes move, and their roster."""
 
     @abstractmethod
     def _open(self, workers: Grid, stack: contextlib.ExitStack) -> Fleet:
         """Return the fleet, with whatever must end after the run left on the stack."""
 
-    @abstractmethod
     def _steps_left(self) -> Ints:
-        """Of each vehicle's budget."""
+        return self._fleet.steps_left()
 
-    @abstractmethod
     def _epsilon(self) -> float | None:
-        """Of the vehicle that has spent the most."""
+        """Return the largest ε that any vehicle has spent."""
+        return self._budget.epsilon_after(self._private_steps()) if self._budget else None
 
     def _record_inputs(self) -> None:
         self._folder.write_json(INPUTS, provenance.record(self.config, self.digests), indent=2)
         if self.IS_SIMULATED and self.workload.noised_counts is not None:
-            self._folder.write_noised_counts(self.workload.noised_counts)
+            content = self._folder.write_noised_counts(self.workload.noised_counts)
+            self._journal.count_on(NOISED_COUNTS, content)
 
     def state_dict(self) -> State:
         return {
@@ -171,7 +173,6 @@ class Run(ABC):
             "strategy": self._saved_strategy.state_dict(),
             "fleet": self._fleet.state_dict(),
             "journal": self._journal.state_dict(),
-            "folder": self._folder.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -181,7 +182,7 @@ class Run(ABC):
                 f"The model of {self._folder.path} differs from the task's in the array "
                 f"{odd[0]!r}. Start the run again in another --out."
             )
-        self._folder.load_state_dict(state["folder"])
+        self._journal.load_state_dict(state["journal"])
         self._arrays, self._scores = state["arrays"], state["scores"]
         self._rounds, self._last_failure = state["rounds"], state["last_failure"]
         self._began_s = time.perf_counter() - state["wall_s"]
@@ -191,7 +192,6 @@ class Run(ABC):
             self._divergence.load_state_dict(state["divergence"])
         self._saved_strategy.load_state_dict(state["strategy"])
         self._fleet.load_state_dict(state["fleet"])
-        self._journal.load_state_dict(state["journal"])
 
     @property
     def _saved_strategy(self) -> RoundStrategy:
@@ -246,8 +246,8 @@ class Run(ABC):
         return row, stop_reason
 
     def _fit_deadline(self) -> None:
-        """On a thin road, a masked round needs time for enough vehicles to come by."""
-        masks, short_s = self.config.secure_aggregation, factory.deadline_s(self._world)
+        """Give a masked round on a thin road the time for enough vehicles to come by."""
+        masks, short_s = self.config.secure_aggregation, self._deadline_s
         if masks.enabled and self.config.round.deadline is None:
             is_thin = len(self._fleet.statuses()) < 2 * masks.min_cohort
             self._rule.deadline_s = max(short_s, factory.LONGEST_S) if is_thin else short_s
@@ -269,7 +269,7 @@ class Run(ABC):
         return "too-few-vehicles" if until_s and not (model_changed or time_passed) else None
 
     def _is_spent(self) -> bool:
-        """Whether too few vehicles have steps left to make a round."""
+        """Return whether too few vehicles have steps left to make a round."""
         if not self._budget or self._strategy.dispatcher.unsettled:
             return False
         needed = int(self.workload.full_steps.max())  # under DP, the same for all
@@ -278,7 +278,7 @@ class Run(ABC):
         return int((self._steps_left() >= needed).sum()) < self._rule.min_cohort
 
     def _private_steps(self) -> int:
-        """Of the vehicle that has spent the most."""
+        """Return the most steps that any vehicle has spent of its budget."""
         steps = self._budget.steps if self._budget else 0
         return steps - int(self._steps_left().min(initial=steps))
 
@@ -295,11 +295,11 @@ class Run(ABC):
         return time.perf_counter() - self._began_s
 
     def _checkpoint(self) -> None:
-        self._folder.flush()
+        self._journal.flush()
         checkpoint.write(self._folder.path / CHECKPOINT, self.state_dict())
 
     def _applied(self) -> dict[str, float]:
-        """Where the strategy could not take the recipe as it is, so that a comparison shows it."""
+        """Return the defaults that the rule could not take, so that a comparison shows them."""
         applied = {}
         if "strategy.server-momentum" in self._unused:
             applied["strategy.server-momentum"] = 0.0

@@ -49,7 +49,7 @@ class Summary:
 
     @classmethod
     def of_finished(cls, folder: Path) -> Self | None:
-        """None unless the folder holds a run that has nothing left to do."""
+        """Read the folder's summary, or return None if its run has something left to do."""
         if not (folder / SUMMARY).is_file():
             return None
         try:
@@ -64,7 +64,7 @@ class Summary:
         return None if summary.stop_reason == "interrupted" else summary
 
     def checked(self) -> Self:
-        """Raises, with the likely cause, if the run diverged or nothing was delivered."""
+        """Raise, with the likely cause, if the run diverged or nothing was delivered."""
         if self.stop_reason == "diverged":
             raise RunFailedError(
                 f"The training diverged by round {self.rounds}: {self.divergence}. Try a lower "
@@ -131,7 +131,7 @@ class Summary:
         return "\n".join(lines)
 
     def guarantee(self) -> str:
-        """What differential privacy promises for the model, in words."""
+        """Say in words what differential privacy promises for the model."""
         if self.epsilon is None or self.budget is None:
             return "none: it was trained without differential privacy"
         bound = describe_guarantee(self.epsilon, self.budget["delta"], self.privacy_unit)
@@ -140,7 +140,7 @@ class Summary:
         return bound
 
     def has_improved(self) -> bool:
-        """Also true where that is unknown. Under noise, accuracy and loss can both rise."""
+        """Return False only if neither the loss nor the accuracy is better than at the start."""
         first_loss, first_accuracy = map(self.first_scores.get, ("loss", "accuracy"))
         if first_loss is None or self.loss is None:
             return True

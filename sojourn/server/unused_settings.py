@@ -50,7 +50,7 @@ def check(config: Config, unused: dict[str, tuple[str, str]], changes: Changes) 
 
 
 def _rules(config: Config, workload: Workload, strategy: Rule) -> Iterator[tuple[str, str, str]]:
-    """Each rule is a switch, a reason, and the beginnings of the keys that it switches off."""
+    """Yield each switch with its reason, and the prefixes of the keys that it switches off."""
     yield "", "it times another app's nodes on a MobileGrid", "fleet.assumed-examples"
     if isinstance(workload, Supervised):
         yield from _task_rules(config, workload, strategy)

@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 
 from sojourn.config import settings
 from sojourn.errors import RunFailedError
-from sojourn.numerics import Floats
+from sojourn.numerics import Floats, Ints
 from sojourn.protocol import masked_round, records
 from sojourn.protocol.fleet import (
     Assignment,
@@ -133,6 +133,9 @@ class MobileGrid(LocalGrid, Fleet):
         elif self.now() >= self._until_s:
             self.ended = "time-limit"
 
+    def steps_left(self) -> Ints:
+        return self._backend.steps_left
+
     def streets(self) -> Iterable[Floats]:
         return self._streets()
 
@@ -187,9 +190,10 @@ class MobileGrid(LocalGrid, Fleet):
         return list(self._backend.node_ids[self._road.beacons(self.now())[0]].tolist())
 
     def _is_polled(self) -> bool:
-        """Short of nodes, Flower's sampling looks twice, then sleeps a second before each look.
+        """Return whether Flower's sampling is waiting for more nodes.
 
-        That sleep is waiting, and were time to stand still for it, it would never end.
+        It then looks twice, and sleeps a second before each further look. Virtual time has to
+        move meanwhile, or it would wait for ever.
         """
         looks_s = self._looks_s = [*self._looks_s[-2:], time.monotonic()]
         return len(looks_s) == 3 and looks_s[2] - looks_s[1] >= FLOWER_SLEEP_S
@@ -263,7 +267,7 @@ class MobileGrid(LocalGrid, Fleet):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        """Returns at the timeout, or once every vehicle has answered or gone."""
+        """Return at the timeout, or once every vehicle has answered or gone."""
         ids = self.push_messages(messages)
         deadline_s = math.inf if timeout is None else self.now() + timeout
         while self.now() < deadline_s and not self.ended and any(i in self._work for i in ids):

@@ -33,7 +33,7 @@ def simulate(
 def simulate_changed(
     config: Config, changes: Changes, on_round: OnRound | None = None, resume: bool = False
 ) -> Summary:
-    """As `simulate`, for a configuration that was made by changing another."""
+    """Do as `simulate` does, for a configuration that was made by changing another."""
     if resume and not config.out:
         raise InputError("--resume needs the run's folder in --out.")
     finished = resume and Summary.of_finished(Path(config.out))
@@ -53,7 +53,7 @@ def execute(run: SimulatedRun, on_round: OnRound | None = None) -> Summary:
 
 
 def parallel_runs(config: Config) -> int:
-    """How many runs this machine should have going at once."""
+    """Return how many runs this machine should have going at once."""
     return cores() if device_of(config.device).type == "cpu" else min(cores(), MAX_GPU_WORKERS)
 
 

@@ -45,11 +45,11 @@ class Road:
         frame, self._next = self._next or NOBODY, next(self._frames, None)
         if frame is self._frame:
             return False
-        vanished = (frame.rows(self._frame.trips) < 0) & (self._owner >= 0)
+        vanished = (_rows(frame, self._frame.trips) < 0) & (self._owner >= 0)
         for row in np.flatnonzero(vanished).tolist():
             owner, trip = int(self._owner[row]), int(self._frame.trips[row])
             self._idle[owner], self._former_owner[trip] = trip, owner
-        before = self._frame.rows(frame.trips)
+        before = _rows(self._frame, frame.trips)
         was_covered = np.append(self._covered, False)[before]
         self._owner = np.append(self._owner, _UNSEEN)[before]
         self._frame, self._covered = frame, self.cells.covers(frame.position_m)
@@ -63,7 +63,7 @@ class Road:
         return bool((~was_covered[present]).any())
 
     def beacons(self, time_s: float) -> tuple[Ints, Ints, Floats, Floats]:
-        """Owner, trip, position and velocity of those in reach, reckoned from the last frame."""
+        """Return owner, trip, position and velocity of those in reach, from the last frame."""
         rows, frame = self._present, self._frame
         age_s = time_s - self.index * self.step_s
         position_m = frame.position_m[rows] + age_s * frame.velocity_mps[rows]
@@ -72,15 +72,15 @@ class Road:
         return self._owner[rows], frame.trips[rows], position_m[inside], frame.velocity_mps[rows]
 
     def in_coverage(self, trips: Ints) -> list[bool]:
-        """As of the current frame."""
-        return list(np.append(self._covered, False)[self._frame.rows(trips)])
+        """Return whether each trip is covered in the current frame."""
+        return list(np.append(self._covered, False)[_rows(self._frame, trips)])
 
     def true_position_m(self, trips: Ints, time_s: float) -> Floats:
-        """Between this frame and the next. That is the future: only physics may look."""
-        here_m = self._frame.position_m[self._frame.rows(trips)]
+        """Interpolate towards the next frame. That is the future, so only the radio may ask."""
+        here_m = self._frame.position_m[_rows(self._frame, trips)]
         if self._next is None or self._next is self._frame or not len(self._next.trips):
             return here_m
-        rows = self._next.rows(trips)
+        rows = _rows(self._next, trips)
         there_m = np.where(rows[:, None] < 0, here_m, self._next.position_m[rows])
         share = min(max(time_s / self.step_s - self.index, 0.0), 1.0)
         return here_m + share * (there_m - here_m)
@@ -92,3 +92,11 @@ class Road:
         if (last_trip := self._idle.pop(owner)) is not None:
             del self._former_owner[last_trip]
         return owner
+
+
+def _rows(frame: Frame, trips: Ints) -> Ints:
+    """Return where these trips stand in the frame, or -1 for those that are not in it."""
+    if not len(frame.trips):
+        return np.full(len(trips), -1)
+    rows = np.minimum(np.searchsorted(frame.trips, trips), len(frame.trips) - 1)
+    return np.where(frame.trips[rows] == trips, rows, -1)

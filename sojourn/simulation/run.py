@@ -1,4 +1,4 @@
-"""The round loop on a simulated road, whose vehicles are hosted on whichever Grid is given."""
+"""A run on a simulated road, whose vehicles' work is done by the nodes of any Grid."""
 
 import contextlib
 import shlex
@@ -9,7 +9,7 @@ from sojourn.client.supervised import Supervised
 from sojourn.client.workload import Workload
 from sojourn.config import Config
 from sojourn.config.recipes import RADIO_TASK
-from sojourn.numerics import Floats, Ints
+from sojourn.numerics import Floats
 from sojourn.privacy.keys import Roster
 from sojourn.server.run import OnRound, Run
 from sojourn.server.summary import Summary
@@ -66,9 +66,3 @@ class SimulatedRun(Run):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self._backend.load_state_dict(state["backend"])
-
-    def _steps_left(self) -> Ints:
-        return self._backend.steps_left
-
-    def _epsilon(self) -> float | None:
-        return self._budget.epsilon_after(self._private_steps()) if self._budget else None

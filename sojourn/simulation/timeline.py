@@ -115,7 +115,7 @@ class Timeline:
             job.resume_s = job.downloaded_s + compute_s + self.radio.overhead_s
 
     def advance(self, until_s: float) -> list[Job]:
-        """Run until then, or until a job ends or a vehicle arrives. Returns the ended jobs."""
+        """Run until then, or until a job ends or a vehicle arrives. Return the ended jobs."""
         arrival = False
         while self.now_s < until_s and not (self._ended or arrival or self.road.ended):
             stop_s, active = min(until_s, self.road.next_frame_s), []

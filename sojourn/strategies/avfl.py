@@ -12,7 +12,7 @@ from sojourn.rounds.round import Rule
 
 
 class AVFL(Rule):
-    """Reads each reply's `num-steps` metric. Without one, it equals FedAvg.
+    """AVFL reads each reply's `num-steps` metric. Without one, it equals FedAvg.
 
     amplification: α for a node that did 1/β of its steps: `none` (1), `sqrt` (√β), `full` (β),
         or `scheduled` (the scheduler's cap). Much of it can cost accuracy: see docs/papers.md.

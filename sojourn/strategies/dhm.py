@@ -10,7 +10,7 @@ from sojourn.rounds.round import Rule
 
 
 class DHM(Rule):
-    """Weighs by the score that `sojourn.client.dhm_mod` adds to a reply.
+    """DHM weighs by the score that `sojourn.client.dhm_mod` adds to a reply.
 
     A reply without a score gets the one term that the server can work out, the update's norm.
 

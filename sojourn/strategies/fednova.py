@@ -12,7 +12,7 @@ from sojourn.rounds.updates import Update, weighted_mean
 
 
 class FedNova(Rule):
-    """Reads `num-steps`; a reply without it is taken to have done `full_steps`.
+    """FedNova reads `num-steps`. A reply without it is taken to have done `full_steps`.
 
     local_momentum: that of the nodes' SGD.
     """

@@ -115,7 +115,7 @@ class FlowerAdapter(Rule):
         return type(self.strategy).__name__
 
     def _untouched(self, replies: list[Message]) -> dict[str, Array]:
-        """The model's float arrays that every reply has sent back as they were."""
+        """Return the model's float arrays that every reply has sent back as they were."""
         models = [records.arrays_of(reply) for reply in replies]
         return {
             name: array
@@ -139,7 +139,7 @@ class FlowerAdapter(Rule):
 
 
 def _keep_frozen(arrays: ArrayRecord, frozen: dict[str, Array], replies: int) -> ArrayRecord:
-    """Flower sums in the model's own precision, so its mean of equal arrays is slightly off.
+    """Restore the frozen arrays, where Flower's mean of equal values is slightly off.
 
     Only that much is undone. What a rule does to such an array on purpose stays.
     """
@@ -174,7 +174,7 @@ class _Cohort(LocalGrid):
 
 @contextlib.contextmanager
 def _seeded_sampling(seed: str | None) -> Iterator[None]:
-    """Flower's strategies draw from the global generator."""
+    """Seed the global generator for a while, since Flower's strategies sample from it."""
     state = random.getstate()
     random.seed(seed)
     try:

@@ -1,12 +1,11 @@
-"""Any averaging strategy, on sums whose parts the server never sees."""
+"""Secure aggregation: a rule runs on sums whose parts the server never sees."""
 
 import math
 import os
 import secrets
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
@@ -14,18 +13,18 @@ from flwr.serverapp.strategy import FedAvg, Strategy
 
 from sojourn.errors import BadReplyError, InputError, RefusedError
 from sojourn.privacy.batch import Batch
-from sojourn.privacy.encoding import Decoded, Encoding, Width, Words
+from sojourn.privacy.encoding import Decoded, Encoding, Width
 from sojourn.privacy.keys import DEFAULT_COHORT, MIN_COHORT, MIN_HELPERS, Roster
 from sojourn.privacy.report import Header
 from sojourn.protocol import masked_round, records
 from sojourn.protocol.fleet import Fleet, Outcome, amend
-from sojourn.protocol.flower_internals import message_from_state, message_state, set_message_id
+from sojourn.protocol.flower_internals import set_message_id
 from sojourn.protocol.masked_round import MaskedRound
 from sojourn.protocol.weighting import MAX_MASKED_ALPHA
 from sojourn.protocol.weights import Layout, Weights
 from sojourn.rounds import overrides
-from sojourn.rounds.committee import Committee
 from sojourn.rounds.dispatch import BATCH, Attempt, log
+from sojourn.rounds.masked_batches import Committee, Wave
 from sojourn.rounds.round import Aggregate, RoundStrategy, Rule
 from sojourn.rounds.updates import Update, positive
 from sojourn.storage.state import State
@@ -33,60 +32,6 @@ from sojourn.strategies.flower_adapter import FlowerAdapter
 
 CONNECTING_S = 10.0  # to wait longer for nodes, set the strategy's min_available_nodes
 WAVE_SPARES = 1.4  # an asynchronous wave is this many minimum cohorts, so that it can lose some
-
-
-@dataclass
-class _Wave:
-    """The vehicles that were sent one model, and the batch of their reports."""
-
-    batch: Batch
-    start_s: float
-    give_up_s: float = math.inf  # on stragglers, once the batch is large enough without them
-    members: list[Attempt] = field(default_factory=list)
-    request: Message | None = None  # what they were sent, if the round began by sending any
-    settings: bytes = b""  # the digest that most reports have, and so the batch
-    odd: dict[bytes, tuple[Batch, list[Attempt]]] = field(default_factory=dict)  # by other digests
-
-    def add(self, attempt: Attempt, header: Header, vector: Words) -> None:
-        """Reports are summed by their settings, so that one odd vehicle cannot sink the others."""
-        settings, batch = header.training.settings, self.batch
-        if not (self.members and self.settings) or settings == self.settings:
-            batch.add(header.to_bytes(), vector)
-            self.members.append(attempt)
-            self.settings = settings
-            return
-        empty = Batch(batch.context, batch.encoding, batch.roster, vehicles=batch.vehicles)
-        other, members = self.odd.get(settings, (empty, []))
-        other.add(header.to_bytes(), vector)
-        self.odd[settings] = other, [*members, attempt]
-        if len(members) >= len(self.members):
-            self.odd[self.settings] = batch, self.members
-            self.settings, (self.batch, self.members) = settings, self.odd.pop(settings)
-
-    def state_dict(self) -> State:
-        def part(batch: Batch, members: list[Attempt]) -> State:
-            return {"batch": batch.state_dict(), "members": [each.message_id for each in members]}
-
-        return part(self.batch, self.members) | {
-            "start_s": self.start_s,
-            "give_up_s": self.give_up_s,
-            "request": self.request and message_state(self.request),
-            "settings": self.settings,
-            "odd": {settings: part(*each) for settings, each in self.odd.items()},
-        }
-
-    @classmethod
-    def from_state_dict(cls, state: State, held: Mapping[str, Attempt]) -> Self:
-        def part(each: State) -> tuple[Batch, list[Attempt]]:
-            return Batch.from_state_dict(each["batch"]), [held[name] for name in each["members"]]
-
-        batch, members = part(state)
-        odd = {settings: part(each) for settings, each in state["odd"].items()}
-        for other, _ in odd.values():
-            other.vehicles = batch.vehicles
-        request = state["request"] and message_from_state(state["request"])
-        times_s = state["start_s"], state["give_up_s"]
-        return cls(batch, *times_s, members, request, state["settings"], odd)
 
 
 class SecureAggregation(RoundStrategy):
@@ -135,7 +80,7 @@ class SecureAggregation(RoundStrategy):
         self._width = width or Width()
         self._run = secrets.token_hex(16)
         self._committee: Committee | None = None
-        self._waves: dict[int, _Wave] = {}
+        self._waves: dict[int, Wave] = {}
         self.early_stopping = self.strategy.early_stopping
         self.strategy.once_a_round = True
 
@@ -151,6 +96,8 @@ class SecureAggregation(RoundStrategy):
         self.strategy.bind(grid, timeout_s)
         if self._committee and self.dispatcher is self.strategy.dispatcher:
             return
+        self._check_maskable()  # a method may have been set on the strategy since it was wrapped
+        self._takes_messages = overrides.is_overridden(self, "aggregate_train")
         self.dispatcher = self.strategy.dispatcher
         self._committee = Committee(self.dispatcher.fleet, self._patience_s)
         if self._signed:
@@ -175,7 +122,6 @@ class SecureAggregation(RoundStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid | Fleet
     ) -> Iterable[Message]:
         strategy = self.strategy
-        self._check_maskable()  # a method may have been set on it since
         self.bind(grid)
         strategy.min_cohort = max(strategy.min_cohort, self.min_cohort)
         rule, buffers = strategy.full_weighting(), strategy.buffers_in_use
@@ -188,7 +134,7 @@ class SecureAggregation(RoundStrategy):
         )
         strategy.upload_factor = self._width.words
         terms = MaskedRound(self._run, server_round, self.roster, encoding, rule, buffers)
-        wave = self._waves[server_round] = _Wave(
+        wave = self._waves[server_round] = Wave(
             Batch(terms.context(arrays), encoding, self.roster), self.dispatcher.fleet.now()
         )
         config = ConfigRecord({**config, **terms.to_config()})
@@ -212,7 +158,7 @@ class SecureAggregation(RoundStrategy):
         return self.strategy.aggregate(self.strategy.round.number, updates)
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        """It takes masked reports from Flower's own loop, and opened batches from a subclass."""
+        """Take masked reports from Flower's own loop, and opened batches from a subclass."""
         batches = []
         for reply in replies:
             if (attempt := self.dispatcher.attempt_of(reply)) and attempt.vehicle == BATCH:
@@ -250,7 +196,7 @@ class SecureAggregation(RoundStrategy):
     def load_state_dict(self, state: State) -> None:
         self.strategy.load_state_dict(state["strategy"])
         held = {str(attempt.message_id): attempt for attempt in self.dispatcher.held}
-        self._waves = {n: _Wave.from_state_dict(wave, held) for n, wave in state["waves"].items()}
+        self._waves = {n: Wave.from_state_dict(wave, held) for n, wave in state["waves"].items()}
         self.roster, self._run = Roster(**state["roster"]), state["run"]
         self._width = Width(**state["width"]) if state["width"] else self._width
         if self._committee:
@@ -325,13 +271,13 @@ class SecureAggregation(RoundStrategy):
         return sum(attempt.round == number for attempt in self.dispatcher.unsettled)
 
     def _is_stranded(self, number: int) -> bool:
-        """Whether opening the batch now would leave stragglers too few for one of their own."""
+        """Return whether opening the batch now would leave its stragglers too few for another."""
         return 0 < self._awaited(number) < self.min_cohort
 
     def _is_ripe(self, number: int) -> bool:
         wave, fleet = self._waves[number], self.dispatcher.fleet
         waits = self._is_stranded(number) and fleet.now() < wave.give_up_s and not fleet.ended
-        return len(wave.members) >= self.min_cohort and not waits and not _objection(wave.batch)
+        return len(wave.members) >= self.min_cohort and not waits and not wave.objection()
 
     def _may_move_on(self) -> bool:
         full_wave = len(self.dispatcher.selected) >= math.ceil(WAVE_SPARES * self.min_cohort)
@@ -362,12 +308,12 @@ class SecureAggregation(RoundStrategy):
 
     def _close(self, number: int) -> None:
         wave, reason = self._waves.pop(number), ""
-        if len(wave.members) >= self.min_cohort and (reason := _objection(wave.batch)):
+        if len(wave.members) >= self.min_cohort and (reason := wave.objection()):
             log.warning("A batch of round %d stays closed: %s", number, reason)
         self.dispatcher.release(wave.members, Outcome.BELOW_COHORT, reason)
         self._leave_out_odd(wave)
 
-    def _leave_out_odd(self, wave: _Wave) -> None:
+    def _leave_out_odd(self, wave: Wave) -> None:
         odd, wave.odd = [attempt for _, members in wave.odd.values() for attempt in members], {}
         reason = "it trained under other settings than the rest of its batch"
         for attempt in odd:
@@ -420,17 +366,8 @@ class SecureAggregation(RoundStrategy):
         return Message(RecordDict(content), reply_to=request)  # type: ignore[arg-type]
 
 
-def _objection(batch: Batch) -> str:
-    """Why helpers would not open this batch, if they would not."""
-    try:
-        batch.check()
-    except RefusedError as error:
-        return str(error)
-    return ""
-
-
 def _copy(message: Message, node: int) -> Message:
-    """The same message to this node, with configs of its own."""
+    """Return the same message for this node, with configs of its own."""
     content = RecordDict(dict(message.content.items()))
     for name, config in records.of_kind(content, ConfigRecord).items():
         content[name] = config.copy()

@@ -22,7 +22,7 @@ _OPTIMISERS = (_FED_OPT, flower.FedAvgM)
 def stepping_only_weights(
     strategy: Any, statistics: Collection[str], mend: Callable[[ArrayRecord], ArrayRecord]
 ) -> Iterator[None]:
-    """`mend` is applied to the average before the optimiser sees it.
+    """Let the optimiser step only trained weights, and apply `mend` to the average first.
 
     Flower has no hook between the average and the step, so for the time being the strategy gets
     one more base class there. The average is thus the strategy's own: of the replies that a

@@ -66,7 +66,7 @@ def test_other_strategies_run_masked_on_the_road(tmp_path, name):
         rounds=4,
     )
     attempts = table(tmp_path / "attempts.csv")
-    assert summary.loss < 2.3
+    assert summary.loss < 0.9 * summary.first_scores["loss"]
     assert summary.scheduled == len(attempts)
     assert summary.delivered == sum(a["outcome"] == "delivered" for a in attempts) >= 20
 

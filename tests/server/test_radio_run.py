@@ -1,4 +1,3 @@
-import csv
 import os
 import signal
 
@@ -13,7 +12,7 @@ from sojourn.report import comparison_page
 from sojourn.simulation.radio_env import RadioEnv
 from sojourn.storage import weight_files
 from sojourn.tasks.radio import files
-from tests.stage import OPEN, QUICK
+from tests.stage import OPEN, QUICK, table
 
 RADIO = {"task.name": "radio", "traffic.duration": 30, "roadside.units": 3, "rounds": 3}
 RADIO |= {"edge.updates": 5, "edge.episodes": 1, "report": False}
@@ -62,7 +61,12 @@ def test_masks_change_nothing_but_rounding(tmp_path):
 def test_a_resumed_run_ends_as_an_unbroken_one_on_other_workers(tmp_path, privacy):
     whole = simulate(RADIO | privacy | {"out": tmp_path / "whole", "workers": 1})
     config = RADIO | privacy | {"out": tmp_path / "broken", "workers": 2}
-    assert simulate(config, lambda _: os.kill(os.getpid(), signal.SIGINT)).rounds == 1
+    # In a shell's background job the signal would be ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert simulate(config, lambda _: os.kill(os.getpid(), signal.SIGINT)).rounds == 1
+    finally:
+        signal.signal(signal.SIGINT, before)
     torch.testing.assert_close(
         weights(simulate(config, resume=True)), weights(whole), atol=0, rtol=0
     )
@@ -85,10 +89,12 @@ def test_a_policy_that_does_not_fit_is_refused_with_the_reason(tmp_path):
     "policy", ["", files.PUBLIC / "sac.safetensors", files.PUBLIC / "drqn.safetensors"]
 )
 def test_a_fleet_uploads_over_noma(tmp_path, policy):
-    ends = []
+    """A lone upload has a whole sub-channel, so it is only slower by the power that it saves."""
+    uploads_s = []
     for name, radio in (("ofdma", {}), ("noma", {"radio.policy": policy})):
-        config = QUICK | radio | {"traffic.source": "highway", "radio.access": name, "rounds": 1}
-        assert simulate(config | {"out": tmp_path / name}).delivered == 6
-        with (tmp_path / name / "attempts.csv").open() as file:
-            ends.append([row["end_s"] for row in csv.DictReader(file)])
-    assert ends[0] != ends[1]
+        config = QUICK | radio | {"traffic.source": "parked", "radio.access": name, "rounds": 1}
+        config |= {"round.vehicles": 1, "radio.fading": False, "task.model": "linear"}
+        assert simulate(config | {"out": tmp_path / name}).delivered == 1
+        (row,) = table(tmp_path / name / "attempts.csv")
+        uploads_s.append(float(row["end_s"]) - float(row["upload_s"]))
+    assert 1.2 * uploads_s[0] < uploads_s[1] < 3 * uploads_s[0]

@@ -134,7 +134,7 @@ def test_early_stopping_watches_the_validation_loss(tmp_path):
 @pytest.mark.parametrize("name", ["dhm", "ruan", "fednova", "fedbuff", "fedasync", "fadas", "port"])
 def test_every_strategy_runs_on_the_road(tmp_path, name):
     summary = run(tmp_path, strategy__name=name, traffic__source="highway", task__model="mlp")
-    assert summary.loss < 2.3
+    assert summary.loss < 0.9 * summary.first_scores["loss"]
     assert summary.scheduled == len(table(tmp_path / "attempts.csv"))
 
 
@@ -187,7 +187,8 @@ def test_flowers_strategies_finish_under_traffic(tmp_path, highway_empty_at_firs
             task__model="mlp",
             task__partition="iid",
         )
-        assert (summary.stop_reason, summary.loss < 2.3) == ("completed", True)
+        assert summary.stop_reason == "completed"
+        assert summary.loss < 0.9 * summary.first_scores["loss"]
     assert summary.virtual_s > 90
 
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from sojourn.errors import RunFailedError
 from sojourn.protocol.fleet import Assignment, Outcome
+from sojourn.protocol.records import bits
 from sojourn.radio import ofdma
 from sojourn.scheduler import Greedy
 from sojourn.simulation import MobileGrid
-from sojourn.simulation.backends.backend import bits
 from sojourn.strategies import AVFL
 from tests.stage import Nodes, adds, answer, arrays, drives, road, stands, values
 
@@ -45,6 +45,21 @@ def test_a_turn_takes_overhead_download_compute_overhead_and_upload():
     transfers_s = bits(message.content) / DOWN_BPS + bits(reply.content) / UP_BPS
     assert transfers_s == pytest.approx(2.01, abs=0.01)
     assert grid.now() == pytest.approx(0.2 + 3 + 0.2 + transfers_s, rel=1e-5)
+
+
+def test_two_uploads_on_one_noma_sub_channel_get_the_rates_of_successive_cancellation():
+    noma = {"radio__access": "noma", "radio__sub_channels": 1, "radio__bandwidth_mhz": 10}
+    grid = road(Nodes(adds(), adds()), stands(150), stands(150), **noma)
+    first, last = endings(grid, ask(10), ask(11))
+    snr, size = 10**-0.004365, bits(grid.pull_messages([first.message_id])[0].content)
+    # The signal that is decoded first has the other as noise, and leaves it a hundredth of itself.
+    decoded_first_bps, decoded_last_bps = (
+        10e6 * math.log2(1 + snr / (1 + share * snr)) for share in (1, 0.01)
+    )
+    together_s = size / decoded_last_bps
+    alone_s = (size - decoded_first_bps * together_s) / UP_BPS
+    assert first.time_s - first.timing.upload_s == pytest.approx(together_s, rel=1e-4)
+    assert last.time_s - first.time_s == pytest.approx(alone_s, rel=1e-4)
 
 
 def test_packet_loss_stretches_transfers():

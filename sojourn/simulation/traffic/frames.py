@@ -27,13 +27,6 @@ class Frame:
         heading = np.column_stack([np.sin(bearing), np.cos(bearing)])
         return cls(trips[order], rows[:, :2], heading * rows[:, 3:])
 
-    def rows(self, trips: Ints) -> Ints:
-        """Where these trips stand in the frame, or -1."""
-        if not len(self.trips):
-            return np.full(len(trips), -1)
-        rows = np.minimum(np.searchsorted(self.trips, trips), len(self.trips) - 1)
-        return np.where(self.trips[rows] == trips, rows, -1)
-
 
 NOBODY = Frame(np.empty(0, np.int64), np.empty((0, 2)), np.empty((0, 2)))
 Frames = Generator[Frame, None, None]

@@ -1,6 +1,9 @@
-"""The helpers of secure aggregation, as the server reaches them."""
+"""The server's side of masks: the batches of reports, and the helpers that open them."""
 
-from typing import Any
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from flwr.app import Message, MessageType
 
@@ -8,14 +11,81 @@ from sojourn.errors import InputError, RefusedError, RunFailedError
 from sojourn.privacy.batch import Batch
 from sojourn.privacy.encoding import Words
 from sojourn.privacy.keys import KEY_BYTES, Roster
+from sojourn.privacy.report import Header
 from sojourn.protocol import masked_round
 from sojourn.protocol.fleet import Fleet
-from sojourn.rounds.dispatch import log
+from sojourn.protocol.flower_internals import message_from_state, message_state
+from sojourn.rounds.dispatch import Attempt, log
+from sojourn.storage.state import State
 
 ANSWER_S, PAUSE_S = 60.0, 1.0
 
 
+@dataclass
+class Wave:
+    """The vehicles that were sent one model, and the batch of their reports."""
+
+    batch: Batch
+    start_s: float
+    give_up_s: float = math.inf  # on stragglers, once the batch is large enough without them
+    members: list[Attempt] = field(default_factory=list)
+    request: Message | None = None  # what they were sent, if the round began by sending any
+    settings: bytes = b""  # the digest that most reports have, and so the batch
+    odd: dict[bytes, tuple[Batch, list[Attempt]]] = field(default_factory=dict)  # by other digests
+
+    def add(self, attempt: Attempt, header: Header, vector: Words) -> None:
+        """Reports are summed by their settings, so that one odd vehicle cannot sink the others."""
+        settings, batch = header.training.settings, self.batch
+        if not (self.members and self.settings) or settings == self.settings:
+            batch.add(header.to_bytes(), vector)
+            self.members.append(attempt)
+            self.settings = settings
+            return
+        empty = Batch(batch.context, batch.encoding, batch.roster, vehicles=batch.vehicles)
+        other, members = self.odd.get(settings, (empty, []))
+        other.add(header.to_bytes(), vector)
+        self.odd[settings] = other, [*members, attempt]
+        if len(members) >= len(self.members):
+            self.odd[self.settings] = batch, self.members
+            self.settings, (self.batch, self.members) = settings, self.odd.pop(settings)
+
+    def objection(self) -> str:
+        """Return why the helpers would not open this batch, if they would not."""
+        try:
+            self.batch.check()
+        except RefusedError as error:
+            return str(error)
+        return ""
+
+    def state_dict(self) -> State:
+        def part(batch: Batch, members: list[Attempt]) -> State:
+            return {"batch": batch.state_dict(), "members": [each.message_id for each in members]}
+
+        return part(self.batch, self.members) | {
+            "start_s": self.start_s,
+            "give_up_s": self.give_up_s,
+            "request": self.request and message_state(self.request),
+            "settings": self.settings,
+            "odd": {settings: part(*each) for settings, each in self.odd.items()},
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: State, held: Mapping[str, Attempt]) -> Self:
+        def part(each: State) -> tuple[Batch, list[Attempt]]:
+            return Batch.from_state_dict(each["batch"]), [held[name] for name in each["members"]]
+
+        batch, members = part(state)
+        odd = {settings: part(each) for settings, each in state["odd"].items()}
+        for other, _ in odd.values():
+            other.vehicles = batch.vehicles
+        request = state["request"] and message_from_state(state["request"])
+        times_s = state["start_s"], state["give_up_s"]
+        return cls(batch, *times_s, members, request, state["settings"], odd)
+
+
 class Committee:
+    """The helpers of secure aggregation, as the server reaches them."""
+
     def __init__(self, fleet: Fleet, timeout_s: float) -> None:
         self._fleet, self._timeout_s = fleet, timeout_s
         self.nodes: dict[bytes, int] = {}  # by public key
@@ -29,7 +99,7 @@ class Committee:
         self._fleet.set_aside([self.nodes[key] for key in roster.helpers])
 
     def appoint(self, count: int, min_cohort: int) -> Roster:
-        """A roster of relayed keys, from the first nodes that can help."""
+        """Return a roster of relayed keys, from the first nodes that can help."""
         nodes = self._fleet.stationary()[:count]
         self._greet(nodes, set())
         if len(self.nodes) < count:
@@ -41,7 +111,7 @@ class Committee:
         return Roster(tuple(sorted(self.nodes)), min_cohort)
 
     def mask_sums(self, roster: Roster, batch: Batch) -> list[Words]:
-        """Asks until every helper has answered. Raises RefusedError if one refuses."""
+        """Ask until every helper has answered. Raise RefusedError if one refuses."""
         fields = {
             "roster": roster.to_json(),
             "context": batch.context,
