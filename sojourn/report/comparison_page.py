@@ -33,7 +33,9 @@ def write(
     runs = [RunRecords.read(folder) for folder in folders]
     if len({run.score for run in runs}) != 1:
         raise InputError("These runs cannot be compared: they need one kind of score between them.")
+    # A setting that a method does not take can give it the same run twice, which is no new seed.
     differing = differing_settings(runs)
+    runs = list({_identity(run, differing): run for run in runs}.values())
     groups, score = _grouped(runs, differing), runs[0].score
     figures: dict[str, tuple[str, Draw]] = {
         f"score-by-{stem}": (
@@ -63,6 +65,10 @@ def interval(samples: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
 def time_to_s(run: RunRecords, target: float) -> float:
     times_s, accuracies = run.curve("virtual_s")
     return float(times_s[accuracies >= target].min(initial=math.inf))
+
+
+def _identity(run: RunRecords, differing: Differing) -> tuple[Any, ...]:
+    return *differing[run.folder].values(), run.config["seed"], run.summary[run.score]
 
 
 def _grouped(runs: list[RunRecords], differing: Differing) -> Groups:

@@ -40,7 +40,7 @@ def check_maskable(strategy: flower.Strategy) -> None:
         method = f"{owner.__name__}.{name}" if isinstance(owner, type) else f"its own {name}"
         raise InputError(
             f"{type(strategy).__name__} cannot run under masks: {method} "
-            + (_NEEDS if _is_built_in(owner) else _MAY_NEED)
+            + (_NEEDS if is_built_in(owner) else _MAY_NEED)
         )
 
 
@@ -54,12 +54,12 @@ def takes_sums(strategy: flower.Strategy) -> bool:
 def is_overridden(strategy: flower.Strategy, method: str) -> bool:
     """Return whether a user has replaced this method, in a subclass, a mixin or the instance."""
     owner = next((kind for kind in type(strategy).__mro__ if method in vars(kind)), None)
-    return method in vars(strategy) or not (owner is None or _is_built_in(owner))
+    return method in vars(strategy) or not (owner is None or is_built_in(owner))
 
 
 def is_undeclared(strategy: flower.Strategy, method: str) -> bool:
     """Return whether a user has overridden this method without saying that the mean will do."""
-    return any(name == method and not _is_built_in(by) for by, name in _undeclared(strategy))
+    return any(name == method and not is_built_in(by) for by, name in _undeclared(strategy))
 
 
 def _undeclared(strategy: flower.Strategy) -> Iterator[tuple[object, str]]:
@@ -75,9 +75,9 @@ def _undeclared(strategy: flower.Strategy) -> Iterator[tuple[object, str]]:
         if not any(issubclass(each, kind) for each in declaring):
             yield from ((kind, name) for name in AGGREGATION if name in vars(kind))
     aggregates_metrics = getattr(strategy, "train_metrics_aggr_fn", _FLOWERS_METRICS)
-    if all(map(_is_built_in, declaring)) and aggregates_metrics is not _FLOWERS_METRICS:
+    if all(map(is_built_in, declaring)) and aggregates_metrics is not _FLOWERS_METRICS:
         yield strategy, "train_metrics_aggr_fn"
 
 
-def _is_built_in(owner: object) -> bool:
+def is_built_in(owner: object) -> bool:
     return isinstance(owner, type) and owner.__module__.startswith(("flwr.", "sojourn."))

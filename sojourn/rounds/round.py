@@ -39,9 +39,13 @@ from sojourn.rounds.updates import (
 )
 from sojourn.scheduler import Random, Scheduler
 from sojourn.scheduler.prediction.predictor import Kinematic, Predictor
-from sojourn.storage.state import State
+from sojourn.storage.state import State, is_data
 
 MAX_FETCH_BITS = 2**31  # of replies that are held at once
+_OWN_STATE = (
+    *("dispatcher", "selector", "rounds", "memory", "version", "_grid"),
+    *("_takes_messages", "_has_own_change", "_takes_sums"),
+)
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
@@ -118,11 +122,13 @@ class Rule(RoundStrategy, FedAvg):
     full_steps: the local steps of a node that has time for all, where nodes do not say.
     margin, least_steps: see `Offer`.
     server_momentum: the share of the last change that the next one keeps.
+    staleness_is_momentum: a mean staleness of τ already acts like a momentum of τ/(1 + τ), so add
+        only the rest of `server_momentum`. Both in full can make an asynchronous rule swing.
     buffers: the names of float arrays that are statistics and not trained weights. Those that
         end in `running_mean` or `running_var` need not be listed.
     """
 
-    SAVED: ClassVar[tuple[str, ...]] = ()  # a subclass's attributes that a checkpoint is to hold
+    SAVED: ClassVar[tuple[str, ...]] = ()  # names what else a checkpoint holds, such as a property
     needs_only_the_mean = True
     keeps_partial_work: ClassVar[bool] = True
     default_buffer_size: ClassVar[int | None] = None
@@ -145,6 +151,7 @@ class Rule(RoundStrategy, FedAvg):
         margin: float = 0.1,
         least_steps: int = 1,
         server_momentum: float = 0.0,
+        staleness_is_momentum: bool = False,
         early_stopping: EarlyStopping | None = None,
         buffers: Collection[str] = (),
         **kwargs: Any,
@@ -160,6 +167,7 @@ class Rule(RoundStrategy, FedAvg):
             raise ValueError("buffer_size, and not close_at, ends an asynchronous round")
         if not 0 <= server_momentum < 1:
             raise ValueError(f"server_momentum must lie in [0, 1), but is {server_momentum}")
+        self.staleness_is_momentum = staleness_is_momentum
         self.early_stopping, self.buffers = early_stopping, tuple(buffers)
         self.selector = ClientSelector(
             scheduler or Random(), predictor or Kinematic(), margin, least_steps
@@ -370,8 +378,11 @@ class Rule(RoundStrategy, FedAvg):
         if not updates:
             return None, None
         change = self.change(updates)
-        if self.server_momentum:
-            change = change + self.server_momentum * self.memory.get("velocity", np.zeros(1))
+        if momentum := self.server_momentum:
+            if self.staleness_is_momentum:
+                stale = sum(u.staleness * u.reports for u in updates)
+                momentum = max(0.0, momentum - stale / (stale + sum(u.reports for u in updates)))
+            change = change + momentum * self.memory.get("velocity", np.zeros(1))
             self.memory["velocity"] = change
         statistics = self.combine_statistics(
             [update.statistics for update in updates], [update.weight for update in updates]
@@ -465,6 +476,9 @@ class Rule(RoundStrategy, FedAvg):
 
     def state_dict(self) -> State:
         own = {name: getattr(self, name) for name in self.SAVED}
+        if not overrides.is_built_in(type(self)):  # a user's state is saved without being named
+            added = {name: value for name, value in vars(self).items() if name not in _OWN_STATE}
+            own |= {name: v for name, v in added.items() if _has_state(v) or is_data(v)}
         return {
             "dispatcher": self.dispatcher.state_dict(),
             "selector": self.selector.state_dict(),
@@ -479,11 +493,11 @@ class Rule(RoundStrategy, FedAvg):
         self.selector.load_state_dict(state["selector"])
         self.rounds = {past["number"]: Round.from_state_dict(past) for past in state["rounds"]}
         self.memory, self.version = state["memory"], state["version"]
-        for name in state["attributes"].keys() & self.SAVED:
+        for name, value in state["attributes"].items():
             if _has_state(getattr(self, name, None)):
-                getattr(self, name).load_state_dict(state["attributes"][name])
+                getattr(self, name).load_state_dict(value)
             else:
-                setattr(self, name, state["attributes"][name])
+                setattr(self, name, value)
 
 
 def _has_state(value: Any) -> bool:

@@ -4,14 +4,14 @@ import inspect
 import math
 import tomllib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from flwr.serverapp.strategy import Strategy
 
 from sojourn import strategies
 from sojourn.client.workload import Workload
-from sojourn.config import Config, registry, settings
+from sojourn.config import Config, recipes, registry, settings
 from sojourn.config.recipes import RADIO_TASK
 from sojourn.errors import InputError
 from sojourn.privacy.encoding import Width
@@ -21,6 +21,7 @@ from sojourn.protocol.weights import RUNNING_MOMENTS
 from sojourn.radio.cells import Cells
 from sojourn.radio.channel import Channel
 from sojourn.radio.hardware import Hardware
+from sojourn.rounds import overrides
 from sojourn.rounds.round import RoundStrategy, Rule
 from sojourn.scheduler import Scheduler
 from sojourn.scheduler.factory import build_predictor, build_scheduler
@@ -41,15 +42,20 @@ def build_strategy(config: Config) -> Rule:
         )
     name, maker = config.strategy.name, registry.resolve("strategy.name", config.strategy.name)
     options, shared = _options(config.strategy.options), shared_arguments(config)
+    is_rule = isinstance(maker, type) and issubclass(maker, Rule)
     try:
-        if isinstance(maker, type) and issubclass(maker, Rule):
-            return maker(**shared | _own_arguments(maker, config) | options)
-        stock = maker(**_accepted(maker, _TAKE_ALL) | options)
+        given = shared | _own_arguments(maker, config) if is_rule else _accepted(maker, _TAKE_ALL)
+        made = maker(**given | options)
     except (TypeError, ValueError) as error:
         raise InputError(f"Cannot make {name} with strategy.options {options}: {error}.") from None
-    if not isinstance(stock, Strategy):
+    if not isinstance(made, Strategy):
         raise InputError(f"strategy.name: {name} does not make a flwr.serverapp.strategy.Strategy.")
-    return FlowerAdapter(stock, seed=config.seed, **shared)
+    if overrides.is_overridden(made, "start"):
+        raise InputError(
+            f"{name} overrides `start`, which a run never calls, since it has a loop of its own. "
+            "Remove that method, or call it from your own ServerApp with a MobileGrid."
+        )
+    return cast(Rule, made) if is_rule else FlowerAdapter(made, seed=config.seed, **shared)
 
 
 def check(config: Config) -> None:
@@ -131,6 +137,7 @@ def _own_arguments(kind: type[Rule], config: Config) -> dict[str, Any]:
     own: dict[str, Any] = {}
     if config.strategy.server_momentum:
         own["server_momentum"] = config.strategy.server_momentum
+        own["staleness_is_momentum"] = recipes.recipe(config) == "tuned"
     if issubclass(kind, strategies.AVFL):
         own |= config.strategy.model_dump(include={"amplification", "max_alpha"})
     if issubclass(kind, strategies.FedNova):

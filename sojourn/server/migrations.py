@@ -19,6 +19,7 @@ def from_format_1(tree: Any, blob: bytes) -> State:
         "wall_s": run["earlier_wall_s"],
         "early_stopping": _public(run["early_stopping"]),
         "divergence": _public(run.get("divergence")),
+        "settings": {},
         "digests": run.get("digests", {}),
         "journal": {"checksums": {}} | _public(run["journal"] | run["folder"]),
     }

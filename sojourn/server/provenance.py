@@ -7,9 +7,10 @@ import hmac
 import json
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
 
@@ -72,6 +73,21 @@ def check_folder(config: Config, plain: Digests) -> None:
     before, now = _stored(Path(config.out)), record(config, plain)
     if before.get("key") == now["key"]:
         check(config.out, before, now)
+
+
+def bound_settings(config: Config) -> dict[str, settings.Scalar]:
+    """Return the settings that a checkpoint is bound to. Files may move, but keep their names."""
+    values = settings.dump(config)
+    names = {*settings.PATH_KEYS, *dict(registry.users_code(values))}
+    values |= {key: Path(str(values[key])).name for key in names}
+    return {key: value for key, value in values.items() if key not in settings.INCIDENTAL_KEYS}
+
+
+def check_settings(config: Config, bound: Mapping[str, Any], unused: Collection[str]) -> None:
+    """Raise if `config.toml` was edited, which could make the run state another ε than it has."""
+    for key, value in bound_settings(config).items():
+        if bound.get(key, value) != value and key not in (*unused, "strategy.recipe"):
+            raise InputError(f"{config.out} was run with {key}={bound[key]}, and not {value}.")
 
 
 def check(folder: str, before: Digests, now: Digests) -> None:

@@ -63,7 +63,8 @@ class Run(ABC):
             # The run goes on with the kind of noise that it began with.
             began = {"privacy.seeded": settings.load(Path(config.out, CONFIG)).privacy.seeded}
             config = settings.load(config, began if config.privacy.seeded is None else {})
-            counts = read_noised_counts(Path(config.out))
+            if Path(config.out, CHECKPOINT).is_file():
+                counts = read_noised_counts(Path(config.out))
         else:
             check_free(config.out)
         if config.tensorboard and not importlib.util.find_spec("tensorboard"):
@@ -168,6 +169,7 @@ class Run(ABC):
             "last_failure": self._last_failure,
             # These are not keyed, so they hold on a machine without the cache's key too.
             "digests": self.digests,
+            "settings": provenance.bound_settings(self.config),
             "early_stopping": self._early_stopping and self._early_stopping.state_dict(),
             "divergence": self._divergence.state_dict(),
             "strategy": self._saved_strategy.state_dict(),
@@ -176,6 +178,7 @@ class Run(ABC):
         }
 
     def load_state_dict(self, state: State) -> None:
+        provenance.check_settings(self.config, state["settings"], self._unused)
         provenance.check(str(self._folder.path), state["digests"], self.digests)
         if odd := sorted(set(state["arrays"]) ^ set(self._arrays)):
             raise InputError(

@@ -7,6 +7,7 @@ from sojourn import strategies
 from sojourn.client.supervised import Supervised
 from sojourn.client.workload import Workload
 from sojourn.config import Config, settings
+from sojourn.config.plugins import is_reference
 from sojourn.errors import InputError
 from sojourn.rounds.round import Rule
 from sojourn.strategies.flower_adapter import FlowerAdapter
@@ -36,7 +37,10 @@ def find(config: Config, workload: Workload, strategy: Rule) -> dict[str, tuple[
     for switch, reason, names in _rules(config, workload, strategy):
         keys = (key for key in settings.FIELDS if key.startswith(tuple(names.split())))
         found |= {key: (switch, reason) for key in keys if key not in (switch, *found)}
-    return {key: why for key, why in found.items() if key not in workload.settings_read}
+    # A user's task may put any setting to use. Our own loaders also look at some that they ignore.
+    prefix = "" if is_reference(config.task.name) else "task."
+    used = {key for key in workload.settings_read if key.startswith(prefix)}
+    return {key: why for key, why in found.items() if key not in used}
 
 
 def check(config: Config, unused: dict[str, tuple[str, str]], changes: Changes) -> Config:
@@ -103,7 +107,7 @@ def _task_rules(
     if config.radio.access != "noma":
         yield "radio.access", "only NOMA has sub-channels", "radio.sub-channels"
     if config.traffic.source == "parked":
-        keys = "round.deadline roadside. scheduler.predictor"
+        keys = "round.deadline roadside. scheduler.predictor scheduler.margin traffic.tempo"
         yield "traffic.source", "parked vehicles are always in reach, and have no deadline", keys
     if workload.task.optimizer:
         # FedNova is told the momentum, so that it can weigh the steps.

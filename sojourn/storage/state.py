@@ -25,7 +25,7 @@ def state_of(plugin: Any) -> State:
     """Return a plug-in's `state_dict`, or without one, those of its attributes that are data."""
     if hasattr(plugin, "load_state_dict"):
         return dict(plugin.state_dict())
-    return {name: value for name, value in vars(plugin).items() if _is_data(value)}
+    return {name: value for name, value in vars(plugin).items() if is_data(value)}
 
 
 def restore(plugin: Any, state: Mapping[str, Any]) -> None:
@@ -113,7 +113,7 @@ def generator(state: Mapping[str, Any]) -> np.random.Generator:
     return np.random.Generator(bits)
 
 
-def _is_data(item: Any) -> bool:
+def is_data(item: Any) -> bool:
     try:
         Encoder().encode(item)
     except (TypeError, RecursionError):

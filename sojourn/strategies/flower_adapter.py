@@ -107,7 +107,7 @@ class FlowerAdapter(Rule):
         return super().state_dict() | {"attributes": state_of(self.strategy)}
 
     def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
+        super().load_state_dict(state | {"attributes": {}})
         restore(self.strategy, state["attributes"])
 
     @property

@@ -116,3 +116,12 @@ def test_a_time_limit_ends_a_run_that_nobody_can_take_part_in(tmp_path):
     values |= {"strategy.options": "fraction_train=0.0", "out": tmp_path / "out"}
     with pytest.raises(RunFailedError, match="Nobody was scheduled"):
         simulate(values)
+
+
+@pytest.mark.parametrize("package", ["sojourn.strategies", "flwr.serverapp.strategy"])
+def test_an_overridden_start_is_refused_and_not_skipped(tmp_path, package):
+    code = f"from {package} import FedAvg\nclass Mine(FedAvg):\n    def start(self): pass"
+    (tmp_path / "rule.py").write_text(code)
+    values = small_task.write(tmp_path) | {"strategy.name": f"{tmp_path}/rule.py:Mine"}
+    with pytest.raises(InputError, match="overrides `start`"):
+        simulate(values | {"out": tmp_path / "out"})

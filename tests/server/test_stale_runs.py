@@ -11,6 +11,7 @@ from sojourn import simulate
 from sojourn.cli import app
 from sojourn.config import plugins
 from sojourn.errors import InputError
+from sojourn.report import comparison_page
 from tests import small_task
 from tests.server.test_resume import break_off
 from tests.stage import table
@@ -148,3 +149,33 @@ def test_a_comparison_is_fair_and_runs_again_only_what_has_changed(tmp_path):
     assert [new == old for new, old in zip(again, rows, strict=True)] == [True, True, False, False]
     assert float(again[3]["loss"]) > 2 * float(rows[3]["loss"])
     assert len(list(tmp_path.glob("out/outdated/runs/*/model.safetensors"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "edited"),
+    [("epsilon = 8.0", "epsilon = 1.0"), ("seeded = true", "seeded = false"), ('"avfl"', '"ruan"')],
+)
+def test_an_edited_configuration_does_not_resume(tmp_path, line, edited):
+    values = small_task.write(tmp_path) | {"privacy.enabled": True, "privacy.seeded": True}
+    break_off(values | {"checkpoint-every-s": 0, "rounds": 3, "out": tmp_path / "out"}, 2)
+    stored = tmp_path / "out/config.toml"
+    stored.write_text(stored.read_text().replace(line, edited))
+    result = CliRunner().invoke(app, ["run", "--resume", "--out", str(stored.parent)])
+    assert (result.exit_code, "was run with" in result.output) == (2, True)
+
+
+def test_a_subclass_resumes_with_the_state_that_it_did_not_name(tmp_path):
+    change = "def change(self, updates):\n        self.calls += 1\n"
+    change += "        return super().change(updates) / self.calls\n    calls = 0"
+    (tmp_path / "rule.py").write_text(RULE.replace("pass", change))
+    values = small_task.write(tmp_path) | {"strategy.name": f"{tmp_path}/rule.py:Mine", "rounds": 4}
+    whole = simulate(values | {"out": tmp_path / "whole"})
+    break_off(values := values | {"checkpoint-every-s": 0, "out": tmp_path / "broken"}, 3)
+    assert simulate(values, resume=True).loss == whole.loss
+
+
+def test_a_run_twice_over_is_not_two_seeds(tmp_path):
+    values = small_task.write(tmp_path) | {"rounds": 1}
+    folders = [simulate(values | {"out": tmp_path / name}).folder for name in "ab"]
+    header, row = comparison_page.write(folders, tmp_path / "report.html")
+    assert row[header.index("Runs")] == "1"

@@ -59,6 +59,14 @@ def test_server_momentum():
     assert weight(AVFL(server_momentum=0.5), Nodes(adds(), adds()), 3) == 1 + 1.5 + 1.75
 
 
+@pytest.mark.parametrize(("discounted", "kept"), [(False, 0.6), (True, 0.6 - 1 / 2)])
+def test_staleness_can_count_towards_the_server_momentum(discounted, kept):
+    """Both nodes start from one model, so the second update is stale by 1."""
+    grid = road(Nodes(adds(1.0, 100), adds(1.0, 150)), stands(0), stands(0))
+    strategy = FedAvg(buffer_size=1, server_momentum=0.6, staleness_is_momentum=discounted)
+    assert weight(strategy, grid, 2) == pytest.approx(1 + (1 + kept))
+
+
 def test_fedavg_drops_unfinished_work():
     assert weight(FedAvg(full_steps=40), Nodes(*UNEVEN)) == 2
 
