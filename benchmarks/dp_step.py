@@ -21,7 +21,7 @@ from torch import nn
 from sojourn.client import process
 from sojourn.privacy.clipping import clipped_sum
 from sojourn.privacy.dpsgd import PrivateOptimizer
-from sojourn.privacy.noise import Noise, SecureNoise, SeededNoise
+from sojourn.privacy.ledger import Noise, SecureNoise, SeededNoise
 from sojourn.tasks import models
 
 BATCH, CLIP = 64, 1.0

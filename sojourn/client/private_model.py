@@ -5,20 +5,20 @@ import torch
 
 from sojourn.config.plugins import describe
 from sojourn.errors import InputError, RefusedError
-from sojourn.privacy.frozen import frozen_layers
+from sojourn.privacy.torch_models import convert, frozen_layers
 from sojourn.tasks.prepared import PreparedTask
 
 
 def make_private(task: PreparedTask) -> list[str]:
     """Convert the model in place, choose how it is clipped, and return what was replaced."""
-    from sojourn.privacy import conversion, verification  # Opacus takes a second to import
+    from sojourn.privacy import verification  # Opacus takes a second to import
 
-    rows = np.linspace(0, len(task.test) - 1, conversion.DUMMY_ROWS).astype(np.int64)
+    rows = np.linspace(0, len(task.test) - 1, verification.DUMMY_ROWS).astype(np.int64)
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # every process must choose alike
             task.start_training()
-            converted = conversion.convert(task.model)
+            converted = convert(task.model)
             task.frozen = frozen_layers(task.model)
             task.method = verification.choose_method(task.model, task.loss, *task.test.batch(rows))
     except Exception as error:

@@ -7,7 +7,7 @@ spends longer on its hooks than a small model does on the update.
 import torch
 from torch import Tensor
 
-from sojourn.privacy.precision import can_fuse_sgd
+from sojourn.privacy.torch_models import can_fuse_sgd
 
 
 class SGD:

@@ -20,8 +20,7 @@ from sojourn.config.recipes import noise_is_secret
 from sojourn.errors import InputError, RefusedError
 from sojourn.numerics import Floats, Ints, stream
 from sojourn.privacy.budget import Budget, fair_turns, histogram_noise
-from sojourn.privacy.ledger import Ledger, noisy_histogram
-from sojourn.privacy.noise import SecureNoise, SeededNoise, noise_for
+from sojourn.privacy.ledger import Ledger, SecureNoise, SeededNoise, noise_for, noisy_histogram
 from sojourn.protocol import records
 from sojourn.protocol.fleet import Assignment, config_of
 from sojourn.protocol.weighting import HeterogeneityMeasure

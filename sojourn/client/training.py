@@ -11,7 +11,7 @@ import torch
 from sojourn.client.sgd import SGD
 from sojourn.numerics import Ints
 from sojourn.privacy.ledger import Ledger
-from sojourn.privacy.precision import unfuse_where_wrong
+from sojourn.privacy.torch_models import unfuse_where_wrong
 from sojourn.tasks.examples import Examples
 
 if TYPE_CHECKING:

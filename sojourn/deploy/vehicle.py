@@ -22,8 +22,7 @@ from sojourn.deploy.terms import check_private
 from sojourn.errors import InputError, RefusedError
 from sojourn.numerics import Ints
 from sojourn.privacy import keys
-from sojourn.privacy.ledger import Account, Ledger
-from sojourn.privacy.noise import SecureNoise
+from sojourn.privacy.ledger import Account, Ledger, SecureNoise
 from sojourn.privacy.vault import MemoryVault, Vault
 from sojourn.protocol.fleet import Assignment, amend
 from sojourn.tasks.examples import CPU, Examples

@@ -1,23 +1,85 @@
 """The sum of a batch's clipped per-sample gradients, in a single backward pass."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from opacus import GradSampleModule
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn import functional
+from torch.nn.grad import conv2d_weight
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 
-from sojourn.privacy import layer_gradients, losses
-from sojourn.privacy.layer_gradients import SampleGradients
-from sojourn.privacy.losses import Loss
-from sojourn.privacy.precision import widened
-from sojourn.privacy.snapshot import preserved
+from sojourn.privacy.torch_models import is_fixed_norm, preserved, widened
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class PublicMean(TorchFunctionMode):
+    """Makes cross-entropy divide by a public number, wherever in a loss it is called.
+
+    torch divides by the total weight of the targets that are not ignored. That couples the
+    records of a batch, and on a single record it cancels the class weight. We divide by the number
+    of targets times the harmonic mean of the weights. That is the total's expected value when the
+    weights are inverse to the classes' frequencies, as they usually are.
+
+    Clipping would level the classes again, so a record may only use the share of the clip that its
+    class's weight has of the largest. `shares` collects these.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shares: list[Tensor] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in (functional.cross_entropy, functional.nll_loss):
+            return func(*args, **kwargs)
+        (outputs, targets), weight, reduction = args, kwargs["weight"], kwargs["reduction"]
+        legacy = kwargs["size_average"] is not None or kwargs["reduce"] is not None
+        if legacy or reduction == "none" or targets.is_floating_point():
+            return func(*args, **kwargs)
+        usual_weight: Tensor | float = 1.0
+        if weight is not None:
+            wide = widened(weight.detach())
+            usual_weight = (wide > 0).sum() / torch.where(wide > 0, 1 / wide, 0).sum()
+            if targets.numel() == 1:  # among several targets, clipping keeps the proportions
+                own = wide.gather(0, targets.reshape(1).long().clamp(0, len(wide) - 1))[0]
+                self.shares.append(torch.where(own > 0, own / wide.max(), 1))
+        terms = widened(func(outputs, targets, **kwargs | {"reduction": "none"}))
+        return terms.sum() if reduction == "sum" else terms.mean() / usual_weight
+
+
+def of_record(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the loss of a batch of one record, and the share of the clip that it may use."""
+    with PublicMean() as mode:
+        value = loss(outputs, targets)
+    if not mode.shares:
+        return value, torch.ones((), device=outputs.device)
+    return value, torch.stack(mode.shares).amax().clamp(0, 1)
+
+
+def of_records(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | float]:
+    """Return the sum of the records' own losses, and each record's share of the clip."""
+    if outputs.shape[:1] != targets.shape[:1]:
+        raise ValueError("the model's output must have one row per sample")
+    if loss is functional.cross_entropy and targets.ndim == 1:
+        return functional.cross_entropy(outputs, targets, reduction="sum"), 1.0
+    values, shares = torch.vmap(lambda *record: of_record(loss, *record))(
+        outputs[:, None], targets[:, None]
+    )
+    return values.sum(), shares
+
 
 Sums = dict[Tensor, Tensor]  # by parameter, in at least single precision
-_Found = tuple[list[SampleGradients], Tensor | float]  # with each sample's share of the clip
+_Found = tuple[list["SampleGradients"], Tensor | float]  # with each sample's share of the clip
 
 
 def clipped_sum(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor, clip: float) -> Sums:
@@ -77,7 +139,7 @@ def _of_record(
         outputs = model(torch.cat([inputs] * copies))
         if len(outputs) != copies:
             raise ValueError("the model's output must have one row per sample")
-        value, share = losses.of_record(loss, outputs[:1], targets.clone())
+        value, share = of_record(loss, outputs[:1], targets.clone())
         gradients = torch.autograd.grad(value, trained, allow_unused=True)
     pairs = zip(trained, gradients, strict=True)
     return {p: widened(each.to_dense()) for p, each in pairs if each is not None}, share
@@ -91,12 +153,10 @@ def _single_pass(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) 
         if (own := [p for p in layer.parameters(recurse=False) if p.requires_grad])
     }
     parameters = [parameter for own in trained.values() for parameter in own]
-    if len(set(parameters)) < len(parameters) or not all(
-        map(layer_gradients.is_supported, trained)
-    ):
+    if len(set(parameters)) < len(parameters) or not all(map(is_supported, trained)):
         return None
     with _recorded(list(trained)) as calls:
-        total, shares = losses.of_records(loss, model(inputs), targets)
+        total, shares = of_records(loss, model(inputs), targets)
     if len({layer for layer, _, _ in calls}) < len(calls):
         return None
     # Asked for the outputs' gradients alone, autograd skips those of the weights.
@@ -108,7 +168,7 @@ def _single_pass(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) 
                 continue
             if len(back) != len(inputs):
                 raise ValueError(f"{layer} must be called with one row per sample")
-            found += layer_gradients.of_layer(layer, layer_inputs, back)
+            found += of_layer(layer, layer_inputs, back)
     return found, shares
 
 
@@ -136,12 +196,12 @@ def _by_opacus(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) ->
     ]
     hooks += [layer.register_forward_pre_hook(_refuse_packed) for layer in model.modules()]
     try:
-        total, shares = losses.of_records(loss, wrapped(inputs), targets)
+        total, shares = of_records(loss, wrapped(inputs), targets)
         total.backward()
         samples = {p: getattr(p, "grad_sample", None) for p in model.parameters()}
         if any(each is not None and len(each) != len(inputs) for each in samples.values()):
             raise ValueError("every layer must be called with one row per sample")
-        found = [layer_gradients.stored(p, each) for p, each in samples.items() if each is not None]
+        found = [stored(p, each) for p, each in samples.items() if each is not None]
         return found, shares
     finally:
         for hook in hooks:
@@ -153,3 +213,144 @@ def _by_opacus(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) ->
 def _refuse_packed(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
     if any(isinstance(each, PackedSequence) for each in inputs):
         raise ValueError("packing reorders the samples, so their gradients cannot be told apart")
+
+
+FEW_CHANNELS = 4  # below this, copying the input's patches beats a grouped convolution
+VECTOR_LANES = 16  # narrower groups are faster channels-last, and wider ones channels-first
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+@dataclass(frozen=True)
+class SampleGradients:
+    """Of one parameter. They need not exist one by one: only norms and one sum are wanted."""
+
+    parameter: Tensor
+    squared_norms: Tensor
+    weighted_sum: Callable[[Tensor], Tensor]
+
+
+def stored(parameter: Tensor, gradients: Tensor) -> SampleGradients:
+    rows = widened(gradients).reshape(len(gradients), -1)
+    return SampleGradients(
+        parameter,
+        _squared_norms(rows),
+        lambda weights: (weights.to(rows) @ rows).view(parameter.shape),
+    )
+
+
+def is_supported(layer: nn.Module) -> bool:
+    return type(layer) in GradSampleModule.GRAD_SAMPLERS or type(layer) in BATCH_NORMS
+
+
+def of_layer(layer: nn.Module, inputs: list[Tensor], back: Tensor) -> list[SampleGradients]:
+    inputs, back = [widened(each) for each in inputs], widened(back)
+    if type(layer) is nn.Linear:
+        return _linear(layer, inputs[0], back)
+    if type(layer) is nn.Conv2d and _is_plain(layer):
+        return _convolution(layer, inputs[0], back)
+    if type(layer) is nn.GroupNorm:
+        return _group_norm(layer, inputs[0], back)
+    if is_fixed_norm(layer):
+        return _fixed_norm(layer, inputs[0], back)
+    inputs = [each.contiguous() for each in inputs]  # Opacus misreads channels-last strides
+    by_opacus = GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, inputs, back)
+    return [stored(parameter, gradients) for parameter, gradients in by_opacus.items()]
+
+
+def _linear(layer: nn.Linear, inputs: Tensor, back: Tensor) -> list[SampleGradients]:
+    inputs, back = (part.reshape(len(part), -1, part.shape[-1]) for part in (inputs, back))
+
+    def weighted_sum(weights: Tensor) -> Tensor:
+        return (back * weights.to(back)[:, None, None]).flatten(0, 1).T @ inputs.flatten(0, 1)
+
+    if _norms_are_cheaper(back.shape[1], layer.weight):
+        weight = SampleGradients(layer.weight, _outer_squared_norms(inputs, back), weighted_sum)
+    else:
+        weight = stored(layer.weight, back.mT @ inputs)
+    return [weight] if layer.bias is None else [weight, stored(layer.bias, back.sum(dim=1))]
+
+
+def _convolution(layer: nn.Conv2d, inputs: Tensor, back: Tensor) -> list[SampleGradients]:
+    samples, shape = len(inputs), layer.weight.shape
+    geometry = (layer.stride, layer.padding)
+
+    def weighted_sum(weights: Tensor) -> Tensor:
+        scaled = back * weights.to(back)[:, None, None, None]
+        return conv2d_weight(inputs, shape, scaled, *geometry)  # type: ignore[no-any-return]
+
+    if _norms_are_cheaper(math.prod(back.shape[2:]), layer.weight):
+        norms = _outer_squared_norms(_patches(layer, inputs).mT, back.flatten(2).mT)
+        weight = SampleGradients(layer.weight, norms, weighted_sum)
+    elif layer.in_channels < FEW_CHANNELS:
+        weight = stored(layer.weight, back.flatten(2) @ _patches(layer, inputs).mT)
+    else:
+        # The samples become the groups of one convolution.
+        narrow = layer.in_channels < VECTOR_LANES
+        inputs, grouped = (_side_by_side(part, narrow) for part in (inputs, back))
+        stacked = (samples * shape[0], *shape[1:])
+        gradients = conv2d_weight(inputs, stacked, grouped, *geometry, groups=samples)
+        weight = stored(layer.weight, gradients.reshape(samples, *shape))
+    return [weight] if layer.bias is None else [weight, stored(layer.bias, _over_places(back))]
+
+
+def _group_norm(layer: nn.GroupNorm, inputs: Tensor, back: Tensor) -> list[SampleGradients]:
+    normalised = functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
+    return _scale_and_shift(layer, normalised, back)
+
+
+def _fixed_norm(layer: Any, inputs: Tensor, back: Tensor) -> list[SampleGradients]:
+    mean, variance = layer.running_mean.to(inputs), layer.running_var.to(inputs)
+    normalised = functional.batch_norm(inputs, mean, variance, eps=layer.eps)
+    return _scale_and_shift(layer, normalised, back)
+
+
+def _scale_and_shift(layer: Any, normalised: Tensor, back: Tensor) -> list[SampleGradients]:
+    scale = stored(layer.weight, _over_places(normalised.mul_(back)))
+    return [scale] if layer.bias is None else [scale, stored(layer.bias, _over_places(back))]
+
+
+def _side_by_side(images: Tensor, channels_last: bool) -> Tensor:
+    """All samples' channels as those of a single image."""
+    if not channels_last:
+        return images.reshape(1, -1, *images.shape[2:])
+    return images.permute(2, 3, 0, 1).reshape(1, *images.shape[2:], -1).permute(0, 3, 1, 2)
+
+
+def _is_plain(layer: nn.Conv2d) -> bool:
+    padded_with_zeros = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+    return padded_with_zeros and layer.groups == 1 and layer.dilation == (1, 1)
+
+
+def _patches(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
+    """(samples, channels × kernel, places), as `unfold` gives, but in a single copy."""
+    rows, columns = (int(padding) for padding in layer.padding)
+    padded = functional.pad(inputs, (columns, columns, rows, rows)).contiguous()
+    for dimension, (size, stride) in enumerate(
+        zip(layer.kernel_size, layer.stride, strict=True), 2
+    ):
+        padded = padded.unfold(dimension, size, stride)
+    return padded.permute(0, 1, 4, 5, 2, 3).flatten(1, 3).flatten(2)
+
+
+def _norms_are_cheaper(places: int, weight: Tensor) -> bool:
+    """Than the gradients themselves: Gram matrices grow with the square of the places."""
+    outputs, inputs = len(weight), weight[0].numel()
+    return places == 1 or 2 * places * (inputs + outputs) < inputs * outputs
+
+
+def _outer_squared_norms(inputs: Tensor, back: Tensor) -> Tensor:
+    """Of Σ back ⊗ input over the places in dimension 1, without forming it."""
+    if inputs.shape[1] == 1:
+        return _squared_norms(inputs[:, 0]) * _squared_norms(back[:, 0])
+    products = (inputs @ inputs.mT) * (back @ back.mT)
+    # Terms may cancel, and a norm must never come out too small: allow for their rounding.
+    slack = 4 * torch.finfo(products.dtype).eps * products.abs().sum(dim=(1, 2))
+    return products.sum(dim=(1, 2)).clamp(min=0) + slack
+
+
+def _squared_norms(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=1).square()  # type: ignore[no-any-return]
+
+
+def _over_places(values: Tensor) -> Tensor:
+    return values.reshape(*values.shape[:2], -1).sum(dim=2)

@@ -15,13 +15,10 @@ from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 
 from sojourn.errors import RefusedError
-from sojourn.privacy import conversion
-from sojourn.privacy.clipping import Sums, add, clipped_sum, clipped_sum_one_by_one
-from sojourn.privacy.frozen import frozen_layers, start_training
-from sojourn.privacy.ledger import Ledger
-from sojourn.privacy.losses import Loss
-from sojourn.privacy.noise import Noise, SeededNoise, noise_for
-from sojourn.privacy.precision import unfuse_where_wrong
+from sojourn.privacy import torch_models
+from sojourn.privacy.clipping import Loss, Sums, add, clipped_sum, clipped_sum_one_by_one
+from sojourn.privacy.ledger import Ledger, Noise, SeededNoise, noise_for
+from sojourn.privacy.torch_models import frozen_layers, start_training, unfuse_where_wrong
 from sojourn.privacy.verification import Method, choose_method
 
 CHUNK = 128  # samples whose gradients are held at once
@@ -104,7 +101,7 @@ def train_privately(
     """
     stop_s = time.monotonic() + most_s
     start_training(model, frozen_layers(model))
-    conversion.check(model)
+    torch_models.check(model)
     account, noise = ledger.account(), noise_for(ledger.vault, seeded)
     budget = account.budget
     granted = ledger.charge(steps, cap)

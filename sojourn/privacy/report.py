@@ -1,25 +1,29 @@
-"""A vehicle's single upload: its masked vector, and a signed header with a seed per helper.
+"""Masked reports, on their way from a vehicle through the server's batch to the helpers.
 
-Additive sharing with seed-expanded shares, in the style of DAP and Prio3 without their validity
-proofs. It has not been audited.
+This is additive sharing with seed-expanded shares, in the style of DAP and Prio3 but without their
+validity proofs. It has not been audited.
 """
 
+import contextlib
 import math
 import os
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hashes, hpke
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from sojourn.errors import RefusedError
-from sojourn.privacy.encoding import Words
-from sojourn.privacy.keys import SIGNATURE_BYTES, Roster, is_signed
-from sojourn.privacy.noise import keystream
+from sojourn.privacy import keys
+from sojourn.privacy.encoding import Decoded, Encoding, Width, Words
+from sojourn.privacy.keys import KEY_BYTES, SIGNATURE_BYTES, Roster, is_signed
+from sojourn.privacy.ledger import keystream
+from sojourn.privacy.vault import Vault
 
 SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 SEED_BYTES = 32
@@ -162,3 +166,111 @@ def mask(
     masked, how = digest(vector.data.cast("B")), _TRAINING.pack(*training)
     unsigned = Header(context, vehicle, certificate, masked, tuple(sealed), how)
     return replace(unsigned, signature=key.sign(unsigned.to_bytes()))
+
+
+@dataclass
+class Batch:
+    context: bytes
+    encoding: Encoding
+    roster: Roster
+    headers: list[bytes] = field(default_factory=list)
+    total: Words = field(default_factory=lambda: np.zeros(0, np.uint32))
+    vehicles: set[bytes] = field(default_factory=set)  # also of the reports opened before
+
+    def __post_init__(self) -> None:
+        if not len(self.total):
+            self.total = np.zeros(self.encoding.slots, np.uint32)
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self) | {"encoding": asdict(self.encoding), "roster": vars(self.roster)}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Self:
+        width = Width(**state["encoding"].get("width", {}))
+        encoding = Encoding(**state["encoding"] | {"width": width})
+        state = state | {"encoding": encoding, "roster": Roster(**state["roster"])}
+        return cls(**state)
+
+    def add(self, raw_header: object, vector: Words) -> None:
+        """Raises RefusedError, and then the batch is as it was."""
+        header = Header.parse(raw_header, len(self.roster.helpers))
+        header.check(self.context, self.roster)
+        if vector.dtype != np.uint32 or vector.shape != self.total.shape:
+            raise RefusedError("its masked vector has the wrong shape")
+        if digest(vector.data.cast("B")) != header.vector_digest:
+            raise RefusedError("its masked vector is not the one that it signed")
+        if header.vehicle in self.vehicles:
+            raise RefusedError("its vehicle has already reported")
+        if len(self.headers) == self.encoding.largest_batch:
+            raise RefusedError("the batch is full")
+        self.vehicles.add(header.vehicle)
+        self.headers.append(header.to_bytes())
+        self.total += vector
+
+    def check(self) -> None:
+        """Raises RefusedError where the helpers would, because a few reports stand out."""
+        headers = [Header.parse(raw, len(self.roster.helpers)) for raw in self.headers]
+        check_batch(headers, self.roster.min_cohort, simulated=True)
+
+    def open(self, mask_sums: Iterable[Words]) -> Decoded:
+        """Take out what has been added. Later reports make a batch of their own."""
+        total, self.total, self.headers = self.total, np.zeros_like(self.total), []
+        for mask_sum in mask_sums:
+            if mask_sum.dtype != np.uint32 or mask_sum.shape != total.shape:
+                raise RefusedError("a helper's answer has the wrong shape")
+            total -= mask_sum
+        return self.encoding.decode(total)
+
+
+MAX_SLOTS = 2**30
+
+
+def open_batch(
+    vault: Vault, roster: Roster, context: bytes, raw_headers: Sequence[object], slots: int
+) -> Words:
+    with vault.transaction() as entries:
+        secret = entries.get(keys.HELPER_KEY)
+    keys.accept(vault, roster)
+    key = X25519PrivateKey.from_private_bytes(secret) if secret else None
+    if key is None or (public := key.public_key().public_bytes_raw()) not in roster.helpers:
+        raise RefusedError("the node is not a helper on this roster")
+    if not 0 < slots <= MAX_SLOTS:
+        raise RefusedError("the vector's length is out of range")
+
+    headers = [Header.parse(raw, len(roster.helpers)) for raw in raw_headers]
+    if len({header.vehicle for header in headers}) < max(len(headers), roster.min_cohort):
+        raise RefusedError("the batch repeats a vehicle, or has too few")
+    for header in headers:
+        header.check(context, roster)
+    seeds = [_unseal(key, roster.helpers.index(public), header, roster) for header in headers]
+
+    check_batch(headers, roster.min_cohort, simulated=not vault.durable)
+    _record(vault, context, headers)
+    total = np.zeros(slots, np.uint32)
+    for seed in seeds:
+        add_mask(total, seed)
+    return total
+
+
+def _unseal(key: X25519PrivateKey, index: int, header: Header, roster: Roster) -> bytes:
+    # A checkpoint with a roster of format 1 may hold reports whose seals name no roster.
+    for named in (roster,) if roster.serial else (roster, None):
+        with contextlib.suppress(InvalidTag, ValueError):
+            info = seal_info(header.context, header.vehicle, named)
+            return SUITE.decrypt(header.sealed_seeds[index], key, info)
+    raise RefusedError("a seed does not open")
+
+
+def _record(vault: Vault, context: bytes, headers: list[Header]) -> None:
+    """Batches that overlap would give away their difference. The same one may be asked again."""
+    batch = digest(*sorted(header.to_bytes() for header in headers))
+    name = f"opened/{context.hex()}"
+    with vault.transaction() as entries:
+        journal = entries.get(name) or b""  # pairs of a vehicle and the batch that it was in
+        opened = {
+            journal[at : at + KEY_BYTES]: journal[at + KEY_BYTES : at + 2 * KEY_BYTES]
+            for at in range(0, len(journal), 2 * KEY_BYTES)
+        }
+        if any(opened.setdefault(header.vehicle, batch) != batch for header in headers):
+            raise RefusedError("the batch overlaps one that was opened before")
+        entries[name] = b"".join(vehicle + its_batch for vehicle, its_batch in opened.items())

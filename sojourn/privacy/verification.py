@@ -1,23 +1,25 @@
 """Choosing a sound way to clip a model's gradients, on data that is public or made up."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from sojourn.errors import RefusedError
-from sojourn.privacy import conversion, losses
-from sojourn.privacy.clipping import Sums, clipped_sum, clipped_sum_one_by_one
-from sojourn.privacy.frozen import frozen_layers, start_training
-from sojourn.privacy.losses import Loss
-from sojourn.privacy.precision import widened
-from sojourn.privacy.repeatable import WithoutNoise, seeded
-from sojourn.privacy.snapshot import preserved
+from sojourn.privacy import clipping, torch_models
+from sojourn.privacy.clipping import Loss, Sums, clipped_sum, clipped_sum_one_by_one
+from sojourn.privacy.torch_models import frozen_layers, preserved, seeded, start_training, widened
 
 TRIAL_CLIP = 1e-4  # so small that every record is clipped, and a wrong norm shows
 TOLERANCE = 1e-2  # of a parameter's gradient; rounding can tip a ReLU over
+DUMMY_ROWS = 4
 OUTLIER = 1e4
 MAX_TRIAL_CLASSES = 64
+
+aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,12 @@ def choose_method(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor)
     Raises RefusedError if the model or the loss mixes the records of a batch.
     """
     start_training(model, frozen_layers(model))
-    conversion.check(model)
+    torch_models.check(model)
     if not len(inputs):
-        inputs, targets = conversion.dummy(inputs), _made_up_targets(targets)
-    rows = torch.linspace(0, len(inputs) - 1, conversion.DUMMY_ROWS).long()
+        inputs, targets = dummy(inputs), _made_up_targets(targets)
+    rows = torch.linspace(0, len(inputs) - 1, DUMMY_ROWS).long()
     inputs, targets = inputs[rows], targets[rows]
-    padded = _padded(conversion.dummy(inputs)), _made_up_targets(targets)
+    padded = _padded(dummy(inputs)), _made_up_targets(targets)
     with preserved(model, loss), seeded(inputs.device):
         _randomise(model)
         trials = [_try(model, loss, inputs, targets)]
@@ -68,7 +70,7 @@ def _try(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Metho
         with seeded(inputs.device) as has_drawn:
             expected = clipped_sum_one_by_one(model, loss, inputs, targets, TRIAL_CLIP)
             batched = not has_drawn()  # chance may take a branch that no trial sees
-        if conversion.mixes_samples(model, inputs):
+        if mixes_samples(model, inputs):
             raise RefusedError("in its model, one sample's output depends on the others")
         averaged = _is_averaged(loss, outputs, targets)
         if not any(gradient.any() for gradient in expected.values()):
@@ -79,7 +81,7 @@ def _try(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Metho
             )
         except Exception:
             batched = False
-        batched = batched and not conversion.mixes_samples(model, inputs, OUTLIER)
+        batched = batched and not mixes_samples(model, inputs, OUTLIER)
     return Method(batched, averaged)
 
 
@@ -104,7 +106,7 @@ def _is_averaged(loss: Loss, outputs: Tensor, targets: Tensor) -> bool:
     def slope(rows: slice) -> Tensor:
         leaf = outputs[rows].detach().requires_grad_()
         with preserved(loss):
-            value, _ = losses.of_record(loss, leaf.clone(), targets[rows].clone())
+            value, _ = clipping.of_record(loss, leaf.clone(), targets[rows].clone())
             return widened(torch.autograd.grad(value, leaf, materialize_grads=True)[0])
 
     apart = torch.cat([slope(slice(row, row + 1)) for row in range(len(targets))])
@@ -130,7 +132,7 @@ def _randomise(model: nn.Module) -> None:
 
 
 def _made_up_targets(targets: Tensor) -> Tensor:
-    made_up = conversion.dummy(targets)
+    made_up = dummy(targets)
     return made_up / 2 if targets.is_floating_point() else made_up
 
 
@@ -141,3 +143,50 @@ def _padded(inputs: Tensor) -> Tensor:
         for row, share in zip(inputs, (0.5, 0.25, 1, 0.75), strict=True):
             row[max(1, int(share * len(row))) :] = 0
     return inputs
+
+
+def dummy(inputs: Tensor) -> Tensor:
+    """A small batch of this shape and type, with nothing of the data in it."""
+    shape = (DUMMY_ROWS, *inputs.shape[1:])
+    return torch.arange(math.prod(shape)).sin().abs().mul(1.9).reshape(shape).to(inputs)
+
+
+def mixes_samples(model: nn.Module, inputs: Tensor, scale: float = 3.0) -> bool:
+    """Whether one sample's output depends on the others, which clipping cannot bound.
+
+    The others are replaced by copies of it, and by themselves times `scale` and `-scale`.
+    """
+    row = 1  # not the first, which a running sum over the batch leaves alone
+
+    def output(others: Tensor) -> Tensor:
+        batch = torch.cat([others[:row], inputs[row, None], others[row + 1 :]])
+        with preserved(model), seeded(inputs.device), torch.no_grad():
+            return model(batch)[row].clone()  # type: ignore[no-any-return]
+
+    usual = output(inputs)
+    precision = torch.finfo(usual.dtype).eps
+    usual = widened(usual).nan_to_num(0, 0, 0)
+    changes = [inputs[row].expand_as(inputs)]
+    changes += [inputs * scale, inputs * -scale] if inputs.is_floating_point() else [inputs * 0]
+    for others in changes:
+        try:
+            difference = widened(output(others)).nan_to_num(0, 0, 0) - usual
+        except Exception:  # not every model can take such records
+            continue
+        if difference.norm() > max(1e-4, 4 * precision) * usual.norm() + 1e-6:
+            return True
+    return False
+
+
+class WithoutNoise(TorchDispatchMode):
+    """Makes dropout keep everything and Gaussian noise constant, in a batch of any size."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kind, kwargs = func.overloadpacket, kwargs or {}
+        if kind is aten.native_dropout:
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        if kind in (aten.bernoulli_, aten.normal_):
+            return args[0].fill_(1)
+        if kind in (aten.bernoulli, aten.randn_like):
+            return torch.ones_like(args[0])
+        return func(*args, **kwargs)

@@ -8,10 +8,9 @@ from typing import Any, Self
 from flwr.app import Message, MessageType
 
 from sojourn.errors import InputError, RefusedError, RunFailedError
-from sojourn.privacy.batch import Batch
 from sojourn.privacy.encoding import Words
 from sojourn.privacy.keys import KEY_BYTES, Roster
-from sojourn.privacy.report import Header
+from sojourn.privacy.report import Batch, Header
 from sojourn.protocol import masked_round
 from sojourn.protocol.fleet import Fleet
 from sojourn.protocol.flower_internals import message_from_state, message_state

@@ -12,10 +12,9 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Strategy
 
 from sojourn.errors import BadReplyError, InputError, RefusedError
-from sojourn.privacy.batch import Batch
 from sojourn.privacy.encoding import Decoded, Encoding, Width
 from sojourn.privacy.keys import DEFAULT_COHORT, MIN_COHORT, MIN_HELPERS, Roster
-from sojourn.privacy.report import Header
+from sojourn.privacy.report import Batch, Header
 from sojourn.protocol import masked_round, records
 from sojourn.protocol.fleet import Fleet, Outcome, amend
 from sojourn.protocol.flower_internals import set_message_id

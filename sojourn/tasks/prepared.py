@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from sojourn.config.plugins import describe
 from sojourn.errors import InputError
 from sojourn.numerics import Ints
-from sojourn.privacy.frozen import frozen_layers, start_training
-from sojourn.privacy.snapshot import preserved
+from sojourn.privacy.torch_models import frozen_layers, preserved, start_training
 from sojourn.tasks import evaluation
 from sojourn.tasks.evaluation import accuracy, squared_error
 from sojourn.tasks.examples import CPU, Data, Examples, as_examples

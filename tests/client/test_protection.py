@@ -66,7 +66,7 @@ def test_update_noise_is_as_predicted_even_when_training_fails(app):
     ("delta", "score", "expected"), [(1e20, 1.0, 1), (0.5, 1.0, 0.5), (1.0, 0.25, 0.25)]
 )
 def test_the_score_scales_the_update_before_the_clip(delta, score, expected, monkeypatch):
-    monkeypatch.setattr("sojourn.privacy.noise.SecureNoise.normal", lambda _, n: np.zeros(n))
+    monkeypatch.setattr("sojourn.privacy.ledger.SecureNoise.normal", lambda _, n: np.zeros(n))
     reply = send(UPDATE_DP, adds(delta, dhm_score=score), size=4)
     assert values(reply.content["arrays"]) == pytest.approx([expected] * 4)
 

@@ -5,8 +5,7 @@ import pytest
 
 from sojourn.errors import InputError, RefusedError
 from sojourn.privacy.budget import Budget
-from sojourn.privacy.ledger import Ledger
-from sojourn.privacy.noise import SecureNoise
+from sojourn.privacy.ledger import Ledger, SecureNoise
 from sojourn.privacy.vault import FileVault
 
 BUDGET = Budget(epsilon=8, delta=1e-5, sample_rate=0.1, noise=1.0, steps=129)

@@ -8,12 +8,11 @@ from scipy import stats
 from torch import nn
 
 from sojourn.errors import RefusedError
-from sojourn.privacy import conversion
+from sojourn.privacy import torch_models, verification
 from sojourn.privacy.budget import Budget
 from sojourn.privacy.clipping import clipped_sum
 from sojourn.privacy.dpsgd import train_privately
-from sojourn.privacy.ledger import Ledger
-from sojourn.privacy.noise import SecureNoise
+from sojourn.privacy.ledger import Ledger, SecureNoise
 from sojourn.privacy.vault import FileVault, MemoryVault
 from sojourn.tasks import models
 
@@ -21,7 +20,7 @@ cross_entropy = nn.functional.cross_entropy
 
 
 def converted(model):
-    conversion.convert(model)
+    torch_models.convert(model)
     return model
 
 
@@ -174,11 +173,11 @@ def test_a_real_node_repeats_no_noise_and_refuses_a_seed(tmp_path):
 )
 def test_every_kind_of_batch_norm_is_refused_and_converted(layer):
     model, inputs = nn.Sequential(layer), torch.randn(3, 32)
-    assert conversion.mixes_samples(model, inputs)
+    assert verification.mixes_samples(model, inputs)
     with pytest.raises(RefusedError, match="BatchNorm1d"):
-        conversion.check(model)
-    assert conversion.convert(model) == ["BatchNorm1d by GroupNorm"]
-    assert not conversion.mixes_samples(model, inputs)
+        torch_models.check(model)
+    assert torch_models.convert(model) == ["BatchNorm1d by GroupNorm"]
+    assert not verification.mixes_samples(model, inputs)
     assert model(inputs).std() > 0.5
 
 

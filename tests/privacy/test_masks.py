@@ -12,10 +12,8 @@ from scipy import stats
 
 from sojourn.errors import InputError, RefusedError
 from sojourn.privacy import keys, report
-from sojourn.privacy.batch import Batch
 from sojourn.privacy.encoding import Encoding
-from sojourn.privacy.helper import open_batch
-from sojourn.privacy.report import Header
+from sojourn.privacy.report import Batch, Header, open_batch
 from sojourn.privacy.vault import FileVault, MemoryVault
 
 CONTEXT = report.digest(b"run 1, round 1, a model")

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from sojourn.errors import RefusedError
-from sojourn.privacy import conversion, dpsgd
+from sojourn.privacy import dpsgd, torch_models
 from sojourn.privacy.budget import Budget
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import MemoryVault
@@ -124,7 +124,7 @@ MIXING = {
 
 def network(*blocks):
     model = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(WIDTH * WIDTH, 3))
-    conversion.convert(model)
+    torch_models.convert(model)
     return model
 
 

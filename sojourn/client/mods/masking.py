@@ -13,7 +13,7 @@ from flwr.clientapp.typing import ClientAppCallable
 from sojourn.client.node import vault_of
 from sojourn.client.trained import Received, is_training
 from sojourn.errors import BadReplyError, RefusedError
-from sojourn.privacy import helper, keys, report
+from sojourn.privacy import keys, report
 from sojourn.privacy.encoding import Words
 from sojourn.privacy.vault import Vault
 from sojourn.protocol import masked_round, records
@@ -175,7 +175,7 @@ def _open(vault: Vault, message: Message) -> RecordDict:
     asked = masked_round.fields_of(message)
     try:
         roster = keys.Roster.from_json(asked["roster"])
-        total = helper.open_batch(vault, roster, asked["context"], asked["headers"], asked["slots"])
+        total = report.open_batch(vault, roster, asked["context"], asked["headers"], asked["slots"])
     except RefusedError as error:
         return masked_round.content({"refused": str(error)})
     return masked_round.content({}, total)

@@ -13,8 +13,7 @@ from sojourn.client.node import vault_of
 from sojourn.client.trained import Received
 from sojourn.numerics import stream
 from sojourn.privacy.budget import Budget
-from sojourn.privacy.ledger import Ledger
-from sojourn.privacy.noise import noise_for
+from sojourn.privacy.ledger import Ledger, noise_for
 from sojourn.protocol import records
 from sojourn.protocol.records import metrics_of
 from sojourn.protocol.weights import Vector, Weights
