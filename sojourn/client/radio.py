@@ -22,9 +22,9 @@ from sojourn.radio.edge import SLOT_S, Seen
 from sojourn.radio.episodes import EPISODE_SLOTS, METRICS, Scenario
 from sojourn.radio.heuristic import Heuristic
 from sojourn.scheduler.policies.networks import one_thread
-from sojourn.tasks import digest
 from sojourn.tasks.radio import files
 from sojourn.tasks.radio.agent import SIZES, Agent, Experience
+from sojourn.tasks.task import digest_tensors
 
 POLICY_FILE = "policy.safetensors"
 REWARD_RANGE = (-1.5, 0.5)  # public, for DHM's performance term
@@ -122,7 +122,7 @@ class RadioUnits(Workload):
         return scores | {"loss": -scores["reward"]}
 
     def digest(self) -> bytes:
-        return digest.of_tensors(self.agent.state_dict().values())  # its data is the traffic
+        return digest_tensors(self.agent.state_dict().values())  # its data is the traffic
 
     def export(self, folder: Path) -> None:
         files.save(self.agent, folder / POLICY_FILE)

@@ -24,10 +24,11 @@ from sojourn.privacy.ledger import Ledger, SecureNoise, SeededNoise, noise_for, 
 from sojourn.protocol import records
 from sojourn.protocol.fleet import Assignment, config_of
 from sojourn.protocol.weighting import HeterogeneityMeasure
-from sojourn.tasks import cost, digest, factory
-from sojourn.tasks.fusion import tune
-from sojourn.tasks.labels import evenness, log_prior
+from sojourn.tasks import factory, models
+from sojourn.tasks.fusion import optimise_convolutions
+from sojourn.tasks.partition import evenness, log_prior
 from sojourn.tasks.prepared import PreparedTask
+from sojourn.tasks.task import digest_data, digest_tensors
 
 PERFORMANCE_EXAMPLES = 250
 
@@ -53,10 +54,12 @@ class Supervised(Workload):
         if noise_is_secret(config):
             self._release_counts(noised_counts)
         self.converted = make_private(self.task) if config.privacy.enabled else []
-        self.relative_cost = cost.relative_to_lenet(self.model, self.task.trial_data)
+        self.relative_cost = models.relative_to_lenet(self.model, self.task.trial_data)
         inputs, targets = self.task.test.batch(np.arange(4) % len(self.task.test))
         fuse = self.device.type == "cpu" and not config.privacy.enabled
-        tune(self.model, lambda model: self.task.loss(model(inputs), targets), fuse)
+        optimise_convolutions(
+            self.model, lambda model: self.task.loss(model(inputs), targets), fuse
+        )
         self.model.to(self.device)
         declared = self.config.fleet.declared_examples if config.privacy.enabled else None
         self.examples = np.array([declared or len(data) for data in self.data])
@@ -91,7 +94,7 @@ class Supervised(Workload):
     def digest(self) -> bytes:
         task = self.task
         parts = [*self.data, task.test, *([task.validation] if task.validation else [])]
-        return digest.of_data(parts) + digest.of_tensors(self.model.state_dict().values())
+        return digest_data(parts) + digest_tensors(self.model.state_dict().values())
 
     def _epoch_steps(self) -> Ints:
         sizes = self.examples

@@ -12,7 +12,7 @@ from sojourn.client.sgd import SGD
 from sojourn.numerics import Ints
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.torch_models import unfuse_where_wrong
-from sojourn.tasks.examples import Examples
+from sojourn.tasks.task import Examples
 
 if TYPE_CHECKING:
     from sojourn.client.supervised import Supervised

@@ -13,7 +13,7 @@ from sojourn.numerics import stream
 from sojourn.protocol import records
 from sojourn.protocol.fleet import config_of
 from sojourn.protocol.records import arrays_of
-from sojourn.tasks.state import load_arrays, to_arrays
+from sojourn.tasks.prepared import load_arrays, to_arrays
 
 
 def privacy_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:

@@ -25,8 +25,8 @@ from sojourn.privacy import keys
 from sojourn.privacy.ledger import Account, Ledger, SecureNoise
 from sojourn.privacy.vault import MemoryVault, Vault
 from sojourn.protocol.fleet import Assignment, amend
-from sojourn.tasks.examples import CPU, Examples
-from sojourn.tasks.labels import evenness
+from sojourn.tasks.partition import evenness
+from sojourn.tasks.task import CPU, Examples
 
 TRIAL_STEPS = 10
 FIXED_COST_S = 0.25  # of a local update beside its steps: loading the model, the ledger, masks

@@ -43,7 +43,7 @@ from sojourn.server.journal import Journal
 from sojourn.server.summary import Summary
 from sojourn.server.unused_settings import NO_CHANGES, Changes
 from sojourn.storage.state import State
-from sojourn.tasks.state import load_arrays, to_arrays
+from sojourn.tasks.prepared import load_arrays, to_arrays
 
 TIMEOUT_S = 3600.0  # for an asynchronous buffer to fill
 

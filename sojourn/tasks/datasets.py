@@ -1,19 +1,23 @@
-"""Labelled data sets, in their makers' file layouts."""
+"""Labelled data sets, read in their makers' file formats."""
 
+import codecs
+import gzip
 import math
+import pickle
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy._core.multiarray import _reconstruct
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
 from sojourn.config.keys import TaskSettings
 from sojourn.errors import InputError
-from sojourn.tasks import cifar, idx
-from sojourn.tasks.examples import Rows, as_tensor
+from sojourn.tasks.task import Rows, as_tensor
 
 SAMPLE_FOLDER = Path(__file__).parent / "fashion_mnist_sample"
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -121,7 +125,7 @@ def emnist(settings: TaskSettings) -> Splits:
 def cifar10(settings: TaskSettings) -> Splits:
     folder = _given_folder(settings, "CIFAR-10 archive")
     return splits_of(
-        cifar.read(folder, cifar.TRAIN_BATCHES), cifar.read(folder, ["test_batch"]), folder
+        _read_cifar(folder, CIFAR_TRAIN_BATCHES), _read_cifar(folder, ["test_batch"]), folder
     )
 
 
@@ -130,8 +134,8 @@ def _fashion(folder: Path) -> Splits:
 
 
 def _idx_pair(folder: Path, prefix: str) -> Pair:
-    images = idx.read(folder, f"{prefix}-images-idx3-ubyte")
-    return images[:, None], idx.read(folder, f"{prefix}-labels-idx1-ubyte")
+    images = read_idx(folder, f"{prefix}-images-idx3-ubyte")
+    return images[:, None], read_idx(folder, f"{prefix}-labels-idx1-ubyte")
 
 
 def _given_folder(settings: TaskSettings, archive: str) -> Path:
@@ -153,3 +157,75 @@ def _download_fashion() -> Path:
             "dataset-fashion-mnist, or set task.path to a folder with its four files."
         ) from None
     return folder
+
+
+_BYTES_MAGIC = b"\0\0\x08"
+
+
+def read_idx(folder: Path, name: str) -> NDArray[np.uint8]:
+    """The file `name` or `name.gz`."""
+    path = folder / name if (folder / name).is_file() else folder / f"{name}.gz"
+    try:
+        raw = path.read_bytes()
+        return _parse_idx(gzip.decompress(raw) if path.suffix == ".gz" else raw)
+    except FileNotFoundError:
+        raise InputError(f"{folder} has neither {name} nor {name}.gz. Check task.path.") from None
+    except (OSError, EOFError, zlib.error, ValueError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from None
+
+
+def _parse_idx(raw: bytes) -> NDArray[np.uint8]:
+    if len(raw) < 4 or not raw.startswith(_BYTES_MAGIC):
+        raise ValueError("it is not an IDX file of bytes")
+    shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4).tolist()
+    values = np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3])
+    if len(values) != math.prod(shape):
+        raise ValueError(f"it promises {math.prod(shape)} values and holds {len(values)}")
+    return values.reshape(shape)
+
+
+def write_idx(path: Path, values: NDArray[np.uint8]) -> None:
+    header = _BYTES_MAGIC + bytes([values.ndim]) + np.array(values.shape, ">u4").tobytes()
+    path.write_bytes(gzip.compress(header + values.tobytes(), mtime=0))
+
+
+CIFAR_TRAIN_BATCHES = [f"data_batch_{number}" for number in range(1, 6)]
+_CIFAR_SHAPE = (-1, 3, 32, 32)
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """A pickle may run any code. This one can only build NumPy arrays."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = {"_reconstruct": _reconstruct, "ndarray": np.ndarray, "dtype": np.dtype}
+        if module.split(".")[0] == "numpy" and name in allowed:
+            return allowed[name]
+        if (module, name) == ("_codecs", "encode"):
+            return codecs.encode
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+
+
+def _read_cifar(folder: Path, names: list[str]) -> tuple[NDArray[Any], NDArray[Any]]:
+    images, labels = zip(*(_cifar_batch(folder, name) for name in names), strict=True)
+    return np.concatenate(images), np.concatenate(labels)
+
+
+def _cifar_batch(folder: Path, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
+    places = (
+        f"{name}.bin",
+        name,
+        f"cifar-10-batches-bin/{name}.bin",
+        f"cifar-10-batches-py/{name}",
+    )
+    path = next((folder / place for place in places if (folder / place).is_file()), None)
+    if path is None:
+        raise InputError(f"{folder} has no {name}. Set task.path to the unpacked CIFAR-10 archive.")
+    try:
+        if path.suffix == ".bin":
+            rows = np.fromfile(path, np.uint8).reshape(-1, 1 + 3 * 32 * 32)
+            return rows[:, 1:].reshape(_CIFAR_SHAPE), rows[:, 0]
+        with path.open("rb") as file:
+            batch = _ArraysOnly(file, encoding="bytes").load()
+        return batch[b"data"].reshape(_CIFAR_SHAPE), np.array(batch[b"labels"])
+    except (OSError, ValueError, KeyError, EOFError, pickle.UnpicklingError) as error:
+        raise InputError(f"{path} is not a CIFAR-10 batch: {error}.") from None

@@ -12,9 +12,7 @@ from sojourn.config import Config, plugins, recipes, registry
 from sojourn.errors import InputError
 from sojourn.numerics import Ints, stream
 from sojourn.tasks import datasets, models, partition, user_files
-from sojourn.tasks.examples import Rows
-from sojourn.tasks.public_rows import uniforms
-from sojourn.tasks.task import Task
+from sojourn.tasks.task import Rows, Task
 
 
 def load(config: Config) -> Task:
@@ -76,7 +74,7 @@ def _private_shares(splits: datasets.Splits, config: Config) -> list[Ints]:
         alphas = np.full(vehicles, config.task.dirichlet_alpha)
         proportions = stream(config.seed, "partition").dirichlet(alphas, count)
     groups = partition.groups_of(targets, splits.test.all_targets().numpy())
-    draws = uniforms((train.inputs.numpy()[train.rows], targets), f"holder {config.seed}")
+    draws = partition.uniforms((train.inputs.numpy()[train.rows], targets), f"holder {config.seed}")
     return partition.by_record(groups, draws, proportions)
 
 

@@ -1,14 +1,17 @@
-"""The built-in models, for any size of input and number of classes."""
+"""The built-in models, for any size of input and number of classes, and a model's cost."""
 
 import itertools
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 from sojourn.errors import InputError
+from sojourn.tasks.task import Examples
 
 Shape = tuple[int, ...]  # of one input; for images: channels, height, width
 MIN_IMAGE_SIDE = 12
@@ -150,3 +153,16 @@ def _head(*widths: int) -> list[nn.Module]:
     for before, after in itertools.pairwise(widths):
         layers += [nn.Linear(before, after), nn.ReLU()]
     return layers[:-1]
+
+
+LENET_FLOPS = 833_040  # forward, on one 28 × 28 image
+
+
+def relative_to_lenet(model: nn.Module, data: Examples) -> float:
+    inputs, _ = data.batch(np.zeros(1, np.int64))
+    model.eval()
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(inputs)
+    # The counter misses some layers, such as fused LSTMs; each weight is used at least once.
+    least_flops = 2 * sum(parameter.numel() for parameter in model.parameters())
+    return float(max(counter.get_total_flops(), least_flops) / LENET_FLOPS)

@@ -1,11 +1,14 @@
-"""Sharing a data set out among the vehicles."""
+"""How a data set's examples and labels are spread over the vehicles."""
 
+import hashlib
+from collections import Counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sojourn.numerics import Floats, Ints
+from sojourn.tasks.datasets import Pair
 
 MIN_EXAMPLES = 10
 DECILES = 10
@@ -55,3 +58,27 @@ def by_record(groups: Ints, draws: Floats, proportions: Floats) -> list[Ints]:
 def _shares(owner: Ints, vehicles: int) -> list[Ints]:
     ends = np.cumsum(np.bincount(owner, minlength=vehicles))
     return np.split(np.argsort(owner, kind="stable"), ends[:-1])
+
+
+def uniforms(pair: Pair, purpose: str) -> Floats:
+    """A number in [0, 1) for each row, from its contents. Equal rows get different numbers."""
+    seen: Counter[bytes] = Counter()
+    words = bytearray()
+    for inputs, target in zip(*pair, strict=True):
+        row = hashlib.sha256(inputs.tobytes() + repr(target.tolist()).encode()).digest()
+        seen[row] += 1
+        words += hashlib.sha256(row + f"{purpose} {seen[row]}".encode()).digest()[:8]
+    return np.asarray((np.frombuffer(words, "<u8") >> np.uint64(11)) / 2**53)
+
+
+def evenness(counts: Floats | Ints) -> Floats:
+    """Each row's entropy as a share of the largest: 0 for one label, 1 for all alike."""
+    shares = np.maximum(counts, 1e-12)
+    shares = shares / shares.sum(axis=-1, keepdims=True)
+    return np.asarray(-(shares * np.log(shares)).sum(axis=-1) / np.log(max(counts.shape[-1], 2)))
+
+
+def log_prior(counts: Floats | Ints) -> Floats:
+    """Smoothed, so that a label that a vehicle lacks is rare and not impossible."""
+    smoothed = counts + 1.0
+    return np.asarray(np.log(smoothed / smoothed.sum()))

@@ -1,11 +1,103 @@
-"""The description of a learning task."""
+"""A learning task, and one way to read its data, whatever holds it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import hashlib
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
+import numpy as np
+import torch
 from torch import Tensor, nn, optim
+from torch.utils.data import Dataset, TensorDataset, default_collate
 
-from sojourn.tasks.examples import Data
+from sojourn.numerics import Ints
+
+CPU = torch.device("cpu")
+
+
+class Examples(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[Tensor, Tensor]: ...
+
+    def batches(self, size: int, device: torch.device = CPU) -> Iterator[tuple[Tensor, Tensor]]:
+        for start in range(0, len(self), size):
+            yield self.batch(np.arange(start, min(start + size, len(self))), device)
+
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        return self.batch(np.arange(len(self)))
+
+    def all_targets(self) -> Tensor:
+        return torch.cat([targets for _, targets in self.batches(256)])
+
+
+@dataclass(frozen=True)
+class Rows(Examples):
+    """Some rows of tensors that many vehicles share. Images stay bytes until they are drawn."""
+
+    inputs: Tensor
+    targets: Tensor
+    rows: Ints
+    pixels: tuple[float, float] | None = None  # mean and deviation to normalise bytes by
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[Tensor, Tensor]:
+        index = torch.from_numpy(self.rows[rows])
+        inputs = self.inputs.index_select(0, index).to(device)
+        if self.pixels:
+            mean, deviation = self.pixels
+            inputs = inputs.float().sub_(255 * mean).div_(255 * deviation)
+        return inputs, self.targets.index_select(0, index).to(device)
+
+    def all_targets(self) -> Tensor:
+        return self.targets[self.rows]
+
+    def subset(self, rows: Ints) -> Self:
+        return replace(self, rows=self.rows[rows])
+
+
+@dataclass(frozen=True)
+class _Items(Examples):
+    """A torch Dataset, read on each draw, so that its augmentation stays random."""
+
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[Tensor, Tensor]:
+        inputs, targets = default_collate([self.dataset[row] for row in rows.tolist()])
+        return as_tensor(inputs).to(device), as_tensor(targets).to(device)
+
+
+Data = Examples | Dataset[Any] | tuple[Any, Any]
+
+
+def as_examples(data: Data) -> Examples:
+    if isinstance(data, Examples):
+        return data
+    if isinstance(data, TensorDataset) and len(data.tensors) == 2:
+        data = data.tensors[0], data.tensors[1]
+    if not isinstance(data, tuple):
+        return _Items(data)
+    inputs, targets = (as_tensor(part) for part in data)
+    if len(inputs) != len(targets):
+        raise ValueError(f"it has {len(inputs)} inputs and {len(targets)} targets")
+    targets = targets if targets.is_floating_point() else targets.long()
+    return Rows(inputs, targets, np.arange(len(inputs)))
+
+
+def as_tensor(values: Any) -> Tensor:
+    """NumPy's default is double precision, and a torch model's is single."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
+
 
 Measure = Callable[[Tensor, Tensor], Tensor | float]  # of outputs and targets
 
@@ -31,3 +123,55 @@ class Task:
     loss: Callable[[Tensor, Tensor], Tensor] | None = None
     optimizer: Callable[[list[nn.Parameter]], optim.Optimizer] | None = None
     metrics: Mapping[str, Measure] | None = None
+
+
+PROBED_RECORDS = 16
+
+
+def digest_tensors(tensors: Iterable[Tensor]) -> bytes:
+    state = hashlib.sha256()
+    for tensor in tensors:
+        state.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+        state.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return state.digest()
+
+
+def digest_data(parts: Iterable[Examples]) -> bytes:
+    state, shared = hashlib.sha256(), dict[tuple[int, int], bytes]()
+    for part in parts:
+        state.update(len(part).to_bytes(8))
+        if isinstance(part, Rows):
+            if (key := (id(part.inputs), id(part.targets))) not in shared:
+                shared[key] = digest_tensors([part.inputs, part.targets])
+            state.update(shared[key] + part.rows.tobytes())
+        else:
+            state.update(_digest_dataset(part))
+    return state.digest()
+
+
+def _digest_dataset(data: Examples) -> bytes:
+    """Augmentation is seeded for the reading. What stays random even so is left out."""
+    probe = range(min(len(data), PROBED_RECORDS))
+    steady = [side for side in (0, 1) if _read(data, probe, [side]) == _read(data, probe, [side])]
+    return _read(data, range(len(data)), steady)
+
+
+def _read(data: Examples, rows: range, sides: list[int]) -> bytes:
+    def tensors() -> Iterator[Tensor]:
+        for row in rows:
+            try:
+                record = data.batch(np.array([row]))
+            except Exception:  # training leaves such a record out too
+                continue
+            yield from (record[side] for side in sides)
+
+    states = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng(devices=[]):
+            random.seed(0)
+            np.random.seed(0)  # noqa: NPY002
+            torch.default_generator.manual_seed(0)
+            return digest_tensors(tensors())
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])  # noqa: NPY002

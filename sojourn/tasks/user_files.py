@@ -1,8 +1,13 @@
-"""Users' own data: a .npz file, or a folder of images."""
+"""Users' own data: a .npz file, or a folder of images.
+
+In a private run, whether a row becomes public follows from that row alone. One record more or less
+then moves no other record and changes nothing that is public, which is what the run's ε assumes.
+"""
 
 import zipfile
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +17,9 @@ from sojourn.config.keys import TaskSettings
 from sojourn.config.settings import Settings
 from sojourn.config.settings import load as load_settings
 from sojourn.errors import InputError
-from sojourn.tasks.datasets import Pair, Splits, splits_of
-from sojourn.tasks.public_rows import divide, private_splits
+from sojourn.numerics import Ints
+from sojourn.tasks.datasets import TEST_SHARE, Pair, Splits, check_pairs, is_one_hot, splits_of
+from sojourn.tasks.partition import uniforms
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
 TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
@@ -124,3 +130,66 @@ def _channels_first(inputs: NDArray[Any]) -> NDArray[Any]:
     if inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1]:
         return np.moveaxis(inputs, 3, 1)
     return inputs
+
+
+class Division(NamedTuple):
+    """The numbers of the training rows that go to each use, counted from 0."""
+
+    test: Ints  # none where the data comes with a test set
+    validation: Ints
+    private: Ints
+
+
+def divide(train: Pair, test: Pair | None, validation_share: float, source: Path) -> Division:
+    """No seed takes part, so that further runs make no further rows public."""
+    check_pairs([pair for pair in (train, test) if pair], source)
+    draws, test_share = uniforms(train, "public"), 0.0 if test else TEST_SHARE
+    use = np.digitize(draws, [test_share, test_share + (1 - test_share) * validation_share])
+    division = Division(*(np.flatnonzero(use == index) for index in range(3)))
+    if not (test or len(division.test)) or not len(division.private):
+        raise InputError(f"{source} has too few rows to be divided. Add rows, or a test set.")
+    return division
+
+
+def private_splits(train: Pair, test: Pair | None, division: Division, source: Path) -> Splits:
+    """The kind of target and the classes are those of the public rows."""
+    inputs, targets = train
+    notices = [_public_notice(division, source)]
+    test = test or (inputs[division.test], targets[division.test])
+    if is_one_hot(test[1]):
+        test = test[0], test[1].argmax(axis=1)
+        targets = targets.argmax(axis=1) if targets.ndim == 2 else targets
+    private = division.private
+    if targets.dtype.kind != "f" and targets.size == len(targets):
+        labels = targets.reshape(-1)
+        known = np.isin(labels[private], np.append(test[1], labels[division.validation]))
+        if not known.any():
+            raise InputError(f"The training and test data of {source} have no label in common.")
+        if len(unknown := np.unique(labels[private][~known])):
+            notices.append(
+                f"No public row has the label {', '.join(map(str, unknown[:10]))}, and a class "
+                f"would reveal it. Rows left out for that: {np.count_nonzero(~known):,}. To train "
+                "on them, add an example of each such label to the test set."
+            )
+        private = private[known]
+    rows, held = np.append(division.validation, private), len(division.validation)
+    splits = splits_of((inputs[rows], targets[rows]), test, source)
+    return replace(
+        splits,
+        train=splits.train.subset(np.arange(held, len(rows))),
+        validation=splits.train.subset(np.arange(held)),
+        notices=tuple(notices),
+    )
+
+
+def _public_notice(division: Division, source: Path) -> str:
+    parts = [] if len(division.test) else ["its test set"]
+    parts += [
+        f"{len(rows):,} rows as {use} data (rows {', '.join(map(str, rows[:3]))}, …)"
+        for use, rows in (("test", division.test), ("validation", division.validation))
+        if len(rows)
+    ]
+    return (
+        f"Part of {source} is public, and no ε covers it: {', and '.join(parts)}. "
+        "sojourn.tasks.user_files.public_rows lists the rows."
+    )

@@ -19,7 +19,7 @@ from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import FileVault, MemoryVault
 from sojourn.protocol import bundle
 from sojourn.strategies import DHM, SecureAggregation
-from sojourn.tasks.state import to_arrays
+from sojourn.tasks.prepared import to_arrays
 from tests.stage import Nodes, adds, answer, arrays, values
 
 UPDATE_DP = UpdateDP(epsilon=8, updates=2, clip=2.0, examples=50, simulated=True)

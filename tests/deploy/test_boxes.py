@@ -30,7 +30,7 @@ from sojourn.protocol import masked_round
 from sojourn.protocol.masked_round import MaskedRound
 from sojourn.protocol.weighting import Weighting
 from sojourn.protocol.weights import Layout
-from sojourn.tasks.state import to_arrays
+from sojourn.tasks.prepared import to_arrays
 from tests.deploy import engine
 from tests.processes import serving
 

@@ -19,7 +19,7 @@ from sojourn.config import settings
 from sojourn.errors import InputError
 from sojourn.privacy.budget import describe_guarantee, rounded_up
 from sojourn.tasks import factory, user_files
-from sojourn.tasks.state import to_arrays
+from sojourn.tasks.prepared import to_arrays
 from tests import small_task
 from tests.server.test_resume import break_off
 

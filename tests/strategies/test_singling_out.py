@@ -19,7 +19,7 @@ from sojourn.protocol.weighting import Weighting
 from sojourn.protocol.weights import Layout
 from sojourn.simulation.backends.enrolment import Enrolment
 from sojourn.strategies import AVFL
-from sojourn.tasks.state import to_arrays
+from sojourn.tasks.prepared import to_arrays
 from tests.stage import Nodes, adds, answer, arrays
 from tests.strategies.test_own_rules import TINY
 from tests.strategies.test_secure_aggregation import RELAYED, masked, relaying, weight, with_mods

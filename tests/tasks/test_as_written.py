@@ -17,8 +17,8 @@ from sojourn.errors import InputError
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import MemoryVault
 from sojourn.tasks import factory
-from sojourn.tasks.examples import CPU
 from sojourn.tasks.prepared import PreparedTask
+from sojourn.tasks.task import CPU
 from tests.stage import run
 
 Y = (torch.arange(600) >= 400).long()  # sorted, so that most batches hold one class
@@ -96,7 +96,7 @@ def test_outputs_of_several_parts_are_measured_whole(extra):
 
 
 def test_outputs_too_large_to_hold_are_refused_only_where_a_measure_needs_them(monkeypatch):
-    monkeypatch.setattr("sojourn.tasks.evaluation.MAX_MEMORY_SHARE", 0)
+    monkeypatch.setattr("sojourn.tasks.prepared.MAX_MEMORY_SHARE", 0)
     task = PreparedTask(task_of(loss=nn.CrossEntropyLoss(WEIGHTS)), seed=0)
     assert task.evaluate(task.test, CPU)["loss"] > 0
     with pytest.raises(InputError, match="outputs for all 600 examples"):

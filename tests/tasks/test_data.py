@@ -13,7 +13,7 @@ from PIL import Image
 
 from sojourn.config import settings
 from sojourn.errors import InputError
-from sojourn.tasks import cifar, cost, datasets, factory, idx, models, partition
+from sojourn.tasks import datasets, factory, models, partition
 
 PICTURES = np.random.default_rng(0).integers(256, size=(24, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(24, dtype=np.uint8) % 3
@@ -56,19 +56,19 @@ def test_models_have_their_published_sizes(name, weights):
 def test_compute_time_scales_by_flops():
     data = task("fashion-mnist-sample").test
     lenet, cnn = (models.build(name, (1, 28, 28), 10) for name in ("lenet", "cnn"))
-    assert cost.relative_to_lenet(lenet, data) == 1
+    assert models.relative_to_lenet(lenet, data) == 1
     multiplications = 784 * 25 * 32 + 196 * 800 * 64 + 3136 * 512 + 5120
-    assert cost.relative_to_lenet(cnn, data) == pytest.approx(multiplications / 416_520)
+    assert models.relative_to_lenet(cnn, data) == pytest.approx(multiplications / 416_520)
 
 
 @given(npst.arrays(np.uint8, npst.array_shapes()), st.integers(1, 30))
 def test_idx_files_round_trip_and_a_cut_one_is_refused(tmp_path_factory, values, cut):
     folder = tmp_path_factory.mktemp("idx")
-    idx.write(folder / "a.gz", values)
-    assert np.array_equal(idx.read(folder, "a"), values)
+    datasets.write_idx(folder / "a.gz", values)
+    assert np.array_equal(datasets.read_idx(folder, "a"), values)
     (folder / "a").write_bytes(gzip.decompress((folder / "a.gz").read_bytes())[:-cut])
     with pytest.raises(InputError, match="damaged"):
-        idx.read(folder, "a")
+        datasets.read_idx(folder, "a")
 
 
 def test_a_download_is_checked_against_its_checksum(tmp_path, monkeypatch):
@@ -91,8 +91,12 @@ def test_a_download_is_checked_against_its_checksum(tmp_path, monkeypatch):
 def test_emnist_is_turned_upright_and_letters_count_from_zero(tmp_path):
     (tmp_path / "gzip").mkdir()
     for part in ("train", "test"):
-        idx.write(tmp_path / f"gzip/emnist-letters-{part}-images-idx3-ubyte.gz", PICTURES[:, 0])
-        idx.write(tmp_path / f"gzip/emnist-letters-{part}-labels-idx1-ubyte.gz", LABELS + 1)
+        datasets.write_idx(
+            tmp_path / f"gzip/emnist-letters-{part}-images-idx3-ubyte.gz", PICTURES[:, 0]
+        )
+        datasets.write_idx(
+            tmp_path / f"gzip/emnist-letters-{part}-labels-idx1-ubyte.gz", LABELS + 1
+        )
     test = task("emnist", path=tmp_path, split="letters").test
     assert np.array_equal(test.inputs[5, 0], PICTURES[5, 0].T)
     assert np.array_equal(test.targets, LABELS)
@@ -101,7 +105,7 @@ def test_emnist_is_turned_upright_and_letters_count_from_zero(tmp_path):
 @pytest.mark.parametrize("binary", [True, False])
 def test_cifar10_in_both_of_its_layouts(tmp_path, binary):
     flat = PICTURES.reshape(24, -1)
-    for name in [*cifar.TRAIN_BATCHES, "test_batch"]:
+    for name in [*datasets.CIFAR_TRAIN_BATCHES, "test_batch"]:
         if binary:
             np.column_stack([LABELS, flat]).tofile(tmp_path / f"{name}.bin")
         else:

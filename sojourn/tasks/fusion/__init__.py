@@ -11,7 +11,7 @@ TOLERANCE = 1e-3  # of a tensor's norm; sums are taken in another order
 Objective = Callable[[nn.Module], Tensor]
 
 
-def tune(model: nn.Module, objective: Objective, fuse: bool) -> None:
+def optimise_convolutions(model: nn.Module, objective: Objective, fuse: bool) -> None:
     """`objective` is a model's loss on one batch. `fuse` suits plain training on a CPU."""
     if not any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
         return

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from llvmlite import ir
 from llvmlite.binding import get_host_cpu_features
+from numba import types
+from numba.extending import intrinsic, models, register_model
 from numpy.typing import NDArray
-
-from sojourn.tasks.fusion.lanes import add_scaled, load, store
 
 Singles = NDArray[np.float32]
 Corners = NDArray[np.uint8]  # of a window's winner: 2 × row + column
@@ -32,7 +33,7 @@ class Shape(NamedTuple):
     columns: int
 
     @property
-    def lanes(self) -> int:
+    def simd_width(self) -> int:
         """The outputs that are summed side by side."""
         return 16 if self.outputs > 8 and _HAS_WIDE_REGISTERS else 8
 
@@ -47,9 +48,9 @@ class Shape(NamedTuple):
 
 @cache
 def forward(shape: Shape) -> Callable[[Singles, Singles, Singles, Singles, Corners], None]:
-    """Filters are (blocks of lanes, rows × run, lanes). The results are channels-first."""
+    """Filters are (blocks, rows × run, SIMD width). The results are channels-first."""
     channels, outputs, rows, _ = shape
-    run, lanes = shape.run, shape.lanes
+    run, simd_width = shape.run, shape.simd_width
 
     @numba.njit(cache=True, nogil=True)
     def convolve(
@@ -61,12 +62,12 @@ def forward(shape: Shape) -> Callable[[Singles, Singles, Singles, Singles, Corne
         for window in range(windows + 1):  # one to spare, since they are taken in pairs
             y, x = divmod(window % windows, width)
             origins[window] = 2 * (y * line + x * channels)
-        span = (windows + 1) * lanes
+        span = (windows + 1) * simd_width
         sums = np.empty((4, span), np.float32)
         best, corner = np.empty(span, np.float32), np.empty(span, np.uint8)
         for block in range(len(filters)):
-            weights, first = filters[block], block * lanes
-            start = load(bias, first, lanes)
+            weights, first = filters[block], block * simd_width
+            start = load(bias, first, simd_width)
             for sample in range(samples):
                 image = flat[sample * images.shape[1] * line :]
                 for window in range(0, windows, 2):  # eight sums hide a multiplication's latency
@@ -74,18 +75,18 @@ def forward(shape: Shape) -> Callable[[Singles, Singles, Singles, Singles, Corne
                     for row in range(rows):
                         here, there = origins[window] + row * line, origins[window + 1] + row * line
                         for at in range(run):
-                            tap = load(weights, (row * run + at) * lanes, lanes)
+                            tap = load(weights, (row * run + at) * simd_width, simd_width)
                             one = _add_tap(one, image, here + at, channels, line, tap)
                             other = _add_tap(other, image, there + at, channels, line, tap)
                     for index in range(4):
-                        store(sums, index * span + window * lanes, one[index])
-                        store(sums, index * span + (window + 1) * lanes, other[index])
+                        store(sums, index * span + window * simd_width, one[index])
+                        store(sums, index * span + (window + 1) * simd_width, other[index])
                 _pool(sums, best, corner)
                 planes, winners = maxima[sample].ravel(), corners[sample].ravel()
-                for lane in range(min(lanes, outputs - first)):
+                for lane in range(min(simd_width, outputs - first)):
                     for window in range(windows):
                         to = np.uint64((first + lane) * windows + window)
-                        source = np.uint64(window * lanes + lane)
+                        source = np.uint64(window * simd_width + lane)
                         planes[to], winners[to] = best[source], corner[source]
 
     return convolve
@@ -153,3 +154,54 @@ def backward(
                             store(of_images, at, add_scaled(total, factor, taps))
 
     return propagate
+
+
+class SimdVector(types.Type):  # type: ignore[misc]
+    def __init__(self, count: int) -> None:
+        super().__init__(f"SimdVector({count})")
+        self.vector = ir.VectorType(ir.FloatType(), count)
+
+
+@register_model(SimdVector)
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: SimdVector) -> None:
+        super().__init__(manager, kind, kind.vector)
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, array: Any, at: Any, count: Any) -> Any:
+    """array[at:at + count], unchecked. The count is a constant."""
+    simd = SimdVector(count.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, array, values, simd), align=4)
+
+    return simd(array, types.int64, count), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, at: Any, simd: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _address(context, builder, array, values, simd), align=4)
+
+    return types.void(array, types.int64, simd), generate
+
+
+@intrinsic
+def add_scaled(_: Any, total: Any, factor: Any, part: Any) -> Any:
+    """total + factor * part, for a single factor."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        index = ir.IntType(32)
+        first = builder.insert_element(total.vector(None), values[1], index(0))
+        spread = ir.VectorType(index, total.vector.count)(None)
+        factors = builder.shuffle_vector(first, first, spread)
+        scaled = builder.fmul(factors, values[2], flags=["contract"])
+        return builder.fadd(values[0], scaled, flags=["contract"])
+
+    return total(total, types.float32, part), generate
+
+
+def _address(context: Any, builder: Any, array: Any, values: Any, simd: SimdVector) -> Any:
+    data = context.make_array(array)(context, builder, values[0]).data
+    return builder.bitcast(builder.gep(data, [values[1]]), simd.vector.as_pointer())

@@ -117,11 +117,11 @@ class _PooledConvolution(torch.autograd.Function):
         torch.from_numpy(padded[inner]).copy_(images.permute(0, 2, 3, 1))
         taps = weight.detach().numpy().transpose(0, 2, 3, 1).reshape(outputs, rows, shape.run)
 
-        wide = -(-outputs // shape.lanes) * shape.lanes
+        wide = -(-outputs // shape.simd_width) * shape.simd_width
         filters, offsets = np.zeros((wide, taps[0].size), np.float32), np.zeros(wide, np.float32)
         filters[:outputs] = taps.reshape(outputs, -1)
         offsets[:outputs] = 0 if bias is None else bias.detach().numpy()
-        blocks = filters.reshape(-1, shape.lanes, taps[0].size).transpose(0, 2, 1).copy()
+        blocks = filters.reshape(-1, shape.simd_width, taps[0].size).transpose(0, 2, 1).copy()
         size = ((padded.shape[1] - rows + 1) // 2, (padded.shape[2] - columns + 1) // 2)
         maxima = np.empty((samples, outputs, *size), np.float32)
         corners = np.empty(maxima.shape, np.uint8)

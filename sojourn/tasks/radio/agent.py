@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sojourn.radio import noma
 from sojourn.radio.edge import SLOT_S, USUAL_BITS, Observation, Seen
 from sojourn.radio.episodes import Policy, Scenario
 from sojourn.radio.noma import Allocation
-from sojourn.tasks.radio.decoder import CHOICES, decode
 
 FEATURES = 17
 HARMLESS_LEAK = 30.0  # about the interference that a unit hears in any case, over its noise
@@ -159,3 +159,43 @@ class Agent(nn.Module, ABC):
             self.loss(replay, inputs, target).backward()
             optimizer.step()
             torch._foreach_lerp_(behind, ahead, TARGET_PACE)
+
+
+CHOICES = 3
+POWER_RANGE_DB = 30.0
+LEAN = 2.5  # of the ratio's logit
+
+
+class Forecast(NamedTuple):
+    """An allocation, and what its unit can expect of it. It has gradients to the choices."""
+
+    channel: Tensor
+    power: Tensor
+    offload: Tensor
+    sinr: Tensor
+    local_s: Tensor
+    remote_s: Tensor
+
+    def allocation(self) -> noma.Allocation:
+        return noma.Allocation(*(part.detach().numpy() for part in self[:3]))
+
+
+def decode(seen: Tensor, choice: Tensor) -> Forecast:
+    """Each choice lies between -1 and 1, and a vehicle sends if its first is positive."""
+    column, (wish, level, lean) = seen.clamp(min=1e-3).unbind(-1), choice.unbind(-1)
+    sends = (seen[..., Seen.TASKS] > 0) & (wish > 0)
+    power = 10 ** ((level - 1) * POWER_RANGE_DB / 20)
+    received = column[Seen.SNR] / column[Seen.NOISE_RISE] * power * sends
+    channels = seen[..., Seen.CHANNELS].numpy().astype(np.int64)
+    channel = torch.from_numpy(noma.deal(received.detach().numpy(), sends.numpy(), channels))
+
+    mates = channel[..., None] == channel[..., None, :]
+    mates.diagonal(dim1=-2, dim2=-1).fill_(False)
+    left = torch.where(received[..., None, :] < received[..., None], 1.0, noma.Receiver.residual)
+    sinr = received / (1 + ((mates * left) @ received[..., None])[..., 0])
+    upload_s = column[Seen.BITS] / (column[Seen.WIDTH_HZ] * torch.log2(1 + sinr) + 1e3)
+    whole_s = column[Seen.CYCLES] / column[Seen.CPU_HZ]
+    offload = sends * torch.sigmoid(torch.log(whole_s / upload_s) + LEAN * lean)
+    edge_s = (offload * column[Seen.CYCLES]).sum(dim=-1, keepdim=True) / column[Seen.UNIT_HZ]
+    remote_s = offload * upload_s + edge_s * sends
+    return Forecast(channel, power, offload, sinr, (1 - offload) * whole_s, remote_s)

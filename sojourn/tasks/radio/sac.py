@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sojourn.radio.edge import SLOT_S, Seen
-from sojourn.tasks.radio.agent import FEATURES, Agent, Experience, Size, dense, nuisance
-from sojourn.tasks.radio.decoder import decode
+from sojourn.tasks.radio.agent import FEATURES, Agent, Experience, Size, decode, dense, nuisance
 
 BATCH_CELLS = 16
 OPPOSITES = 3  # vehicles of each cell whose sending is flipped

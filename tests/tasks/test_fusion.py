@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from sojourn.client.sgd import SGD
-from sojourn.tasks.fusion import tune
+from sojourn.tasks.fusion import optimise_convolutions
 
 
 class Written(nn.Module):
@@ -30,7 +30,7 @@ def results(model, images):
 
 def tuned(model, images):
     model = copy.deepcopy(model)
-    tune(model, lambda each: each(images).square().mean(), fuse=True)
+    optimise_convolutions(model, lambda each: each(images).square().mean(), fuse=True)
     return model
 
 
