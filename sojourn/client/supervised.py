@@ -19,7 +19,7 @@ from sojourn.config import Config, settings
 from sojourn.config.recipes import noise_is_secret
 from sojourn.errors import InputError, RefusedError
 from sojourn.numerics import Floats, Ints, stream
-from sojourn.privacy.budget import Budget, fair_turns, histogram_noise
+from sojourn.privacy.budget import Budget, fair_updates, histogram_noise
 from sojourn.privacy.ledger import Ledger, SecureNoise, SeededNoise, noise_for, noisy_histogram
 from sojourn.protocol import records
 from sojourn.protocol.fleet import Assignment, config_of
@@ -104,7 +104,9 @@ class Supervised(Workload):
 
     def _budget(self) -> Budget:
         config, privacy = self.config, self.config.privacy
-        turns = privacy.turns or fair_turns(config.rounds, config.round.vehicles, config.fleet.size)
+        turns = privacy.turns or fair_updates(
+            config.rounds, config.round.vehicles, config.fleet.size
+        )
         steps, rate = turns * int(self.full_steps[0]), 1 / int(self.epoch_steps[0])
         has_histogram = bool(self.task.classes) or self.noised_counts is not None
         return Budget.calibrate(privacy.epsilon, privacy.delta, rate, steps, has_histogram)
@@ -154,7 +156,7 @@ class Supervised(Workload):
                 raise RefusedError("the run asks for less privacy than the node's ledger allows")
         with self._logits_adjusted(vehicle, ledger):
             if ledger:
-                cap = budget.steps_within(asked.epsilon, asked.delta)
+                cap = account.steps_within(asked.epsilon, asked.delta)
                 seeded = None if needs_secret_noise(self.config, context) else random
                 most_s = Assignment.of(message).train_s
                 steps = turn.train_privately(steps, ledger, cap, seeded, most_s)

@@ -28,7 +28,7 @@ from sojourn.deploy.documents import (
 from sojourn.deploy.positions import check_source
 from sojourn.errors import InputError, RefusedError
 from sojourn.privacy import keys
-from sojourn.privacy.budget import fair_turns
+from sojourn.privacy.budget import fair_updates
 from sojourn.privacy.vault import FileVault
 from sojourn.server import factory
 from sojourn.simulation.placement import parse_positions, place
@@ -220,7 +220,7 @@ def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
     values: dict[str, Any] = {
         "radio.overhead-s": OVERHEAD_S,
         "round.vehicles": cohort,
-        "privacy.turns": fair_turns(config.rounds, cohort, max(vehicles, cohort)),
+        "privacy.turns": fair_updates(config.rounds, cohort, max(vehicles, cohort)),
     }
     # An app spells out every default, which would undo those above.
     usual = settings.defaults()

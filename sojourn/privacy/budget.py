@@ -1,9 +1,8 @@
 """The terms of a lifetime budget, and their ε by Opacus's PRV accountant."""
 
-import bisect
 import math
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import ROUND_CEILING, Decimal
 from functools import lru_cache
 
@@ -12,11 +11,11 @@ from sojourn.errors import InputError
 MIN_EPSILON, MAX_EPSILON = 0.05, 1000.0  # the accountant cannot resolve a budget outside these
 MAX_NOISE = 1e4
 HISTOGRAM_SHARE = 0.2  # the label histogram is released as if it alone had this share of ε
-TURN_SLACK = 1.1  # over a fair share of turns, for lost updates and vehicles that are seldom near
+UPDATE_SLACK = 1.1  # over a fair share of turns, for lost updates and vehicles that are seldom near
 
 
-def fair_turns(rounds: int, cohort: int, vehicles: int) -> int:
-    return min(rounds, math.ceil(TURN_SLACK * (rounds * cohort / vehicles)))
+def fair_updates(rounds: int, cohort: int, vehicles: int) -> int:
+    return min(rounds, math.ceil(UPDATE_SLACK * (rounds * cohort / vehicles)))
 
 
 def histogram_noise(epsilon: float, delta: float) -> float:
@@ -81,13 +80,6 @@ class Budget:
         history = [(self.noise, self.sample_rate, steps)] if steps else []
         history += [(self.histogram_noise, 1.0, 1)] if self.histogram_noise else []
         return _epsilon(tuple(history), self.delta) if history else 0.0
-
-    def steps_within(self, epsilon: float, delta: float) -> int:
-        """The cap under a stricter ε or δ than the budget's own."""
-        if epsilon >= self.epsilon and delta >= self.delta:
-            return self.steps
-        stricter = replace(self, delta=delta)
-        return bisect.bisect_right(range(1, self.steps + 1), epsilon, key=stricter.epsilon_after)
 
 
 _MIN_NOISE = 0.4  # below it the accountant's grid outgrows memory

@@ -1,5 +1,6 @@
 """A vehicle's lifetime account of its privacy budget, and the noise that the budget assumes."""
 
+import bisect
 import json
 import math
 import os
@@ -77,6 +78,14 @@ class Account:
     @property
     def epsilon(self) -> float:
         return self.budget.epsilon_after(self.spent)
+
+    def steps_within(self, epsilon: float, delta: float) -> int:
+        """Return the lifetime cap on steps for a run, whose ε or δ may be stricter than ours."""
+        budget = self.budget
+        if epsilon >= budget.epsilon and delta >= budget.delta:
+            return budget.steps
+        stricter = replace(budget, delta=delta)
+        return bisect.bisect_right(range(1, budget.steps + 1), epsilon, key=stricter.epsilon_after)
 
 
 class Ledger:

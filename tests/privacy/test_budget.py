@@ -67,9 +67,9 @@ def test_the_cap_holds_in_a_race(ledger):
         assert sum(threads.map(ledger.charge, [30] * 5)) == 129
 
 
-def test_a_server_may_ask_for_more_privacy_and_never_for_less():
-    assert BUDGET.steps_within(7.06, 1e-5) == 100
-    assert BUDGET.steps_within(99, 1e-5) == 129
+def test_a_server_may_ask_for_more_privacy_and_never_for_less(ledger):
+    assert ledger.account().steps_within(7.06, 1e-5) == 100
+    assert ledger.account().steps_within(99, 1e-5) == 129
 
 
 def test_a_missing_or_damaged_ledger_grants_nothing(ledger):

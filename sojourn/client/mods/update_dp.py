@@ -61,7 +61,7 @@ class UpdateDP:
             else stream(self.seed, "update", context.node_id, account.spent)
         )
         noise = noise_for(ledger.vault, seeded)
-        ledger.charge(1, account.budget.steps_within(self.epsilon, self.delta))
+        ledger.charge(1, account.steps_within(self.epsilon, self.delta))
 
         # Whether training failed depends on the data too, so a failure is sent as a zero update.
         delta: Vector = np.zeros(received.layout.parameter_count)
