@@ -169,8 +169,10 @@ def test_a_helper_cannot_be_shown_a_lower_minimum_than_the_vehicles_saw(town):
 def test_a_report_whose_seal_names_no_roster_opens_only_under_a_roster_of_format_1(
     town, monkeypatch
 ):
-    monkeypatch.setattr(report, "seal_info", lambda context, key, _: b"SJR1" + context + key)
-    uploads, undated = [town.upload() for _ in range(3)], replace(town.roster, serial=0)
+    with monkeypatch.context() as old_vehicles:
+        old_vehicles.setattr(report, "seal_info", lambda context, key, _: b"SJR1" + context + key)
+        uploads = [town.upload() for _ in range(3)]
+    undated = replace(town.roster, serial=0)
     undated = replace(undated, signature=town.authority._key.sign(undated.signed_part))
     assert town.ask(uploads, roster=undated).any()
     with pytest.raises(RefusedError, match="does not open"):
