@@ -1,1 +1,1 @@
-"""Differential privacy and the cryptography of secure aggregation. No Flower in here."""
+"""Differential privacy and the cryptography of secure aggregation, free of Flower."""

@@ -1,4 +1,4 @@
-"""The terms of a lifetime budget, and their ε by Opacus's PRV accountant."""
+"""A lifetime privacy budget, whose ε is worked out by Opacus's PRV accountant."""
 
 import math
 import warnings
@@ -9,17 +9,18 @@ from functools import lru_cache
 from sojourn.errors import InputError
 
 MIN_EPSILON, MAX_EPSILON = 0.05, 1000.0  # the accountant cannot resolve a budget outside these
-MAX_NOISE = 1e4
+MIN_NOISE, MAX_NOISE = 0.4, 1e4  # with less noise, the accountant's grid outgrows memory
 HISTOGRAM_SHARE = 0.2  # the label histogram is released as if it alone had this share of ε
-UPDATE_SLACK = 1.1  # over a fair share of turns, for lost updates and vehicles that are seldom near
+UPDATE_SLACK = 1.1  # allows for lost updates, and for vehicles that are seldom in range
 
 
 def fair_updates(rounds: int, cohort: int, vehicles: int) -> int:
+    """Return how many local updates a budget must cover if all vehicles take part equally."""
     return min(rounds, math.ceil(UPDATE_SLACK * (rounds * cohort / vehicles)))
 
 
 def histogram_noise(epsilon: float, delta: float) -> float:
-    """The σ of a vehicle's one release of its label counts."""
+    """Return the σ with which a vehicle releases its label counts, once in its life."""
     return max(1.0, _classical_noise(epsilon, delta) / HISTOGRAM_SHARE)
 
 
@@ -41,7 +42,7 @@ def describe_guarantee(epsilon: float, delta: float, unit: str = "record") -> st
 
 @dataclass(frozen=True)
 class Budget:
-    """Frozen for life: with σ and q fixed, counting steps is sound however they were chosen."""
+    """The terms are fixed for life, so counting steps is sound however they were scheduled."""
 
     epsilon: float
     delta: float
@@ -54,7 +55,7 @@ class Budget:
     def calibrate(
         cls, epsilon: float, delta: float, sample_rate: float, steps: int, histogram: bool = False
     ) -> "Budget":
-        """The least noise, to 1%, with which `steps` steps stay within ε."""
+        """Find the least noise, to within 1%, with which `steps` steps cost at most ε."""
         if not (MIN_EPSILON <= epsilon <= MAX_EPSILON and 1e-12 <= delta < 1 and steps >= 1):
             raise InputError(
                 f"privacy.epsilon must lie in [{MIN_EPSILON}, {MAX_EPSILON:g}], "
@@ -70,7 +71,7 @@ class Budget:
             low, high = high, 2 * high
             if high > MAX_NOISE:
                 raise InputError(f"No noise keeps {steps} steps within privacy.epsilon={epsilon}.")
-        while high - low > 0.01 * high and high > _MIN_NOISE:
+        while high - low > 0.01 * high and high > MIN_NOISE:
             middle = (max(low, high / 2) + high) / 2
             within = terms(middle).epsilon_after(steps) <= epsilon
             low, high = (low, middle) if within else (middle, high)
@@ -82,18 +83,15 @@ class Budget:
         return _epsilon(tuple(history), self.delta) if history else 0.0
 
 
-_MIN_NOISE = 0.4  # below it the accountant's grid outgrows memory
-
-
 @lru_cache(maxsize=1024)
 def _epsilon(history: tuple[tuple[float, float, int], ...], delta: float) -> float:
-    from opacus.accountants import PRVAccountant  # loads torch
+    from opacus.accountants import PRVAccountant  # this loads torch
 
     accountant = PRVAccountant()
     accountant.history = list(history)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about the rough bound that only sizes its grid
+        warnings.simplefilter("ignore")  # it warns about a bound that only sizes its grid
         try:
             return float(accountant.get_epsilon(delta))
-        except RuntimeError:  # too large to resolve
+        except RuntimeError:  # ε is too large to resolve
             return math.inf

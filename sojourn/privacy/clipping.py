@@ -1,8 +1,13 @@
-"""The sum of a batch's clipped per-sample gradients, in a single backward pass."""
+"""The sum of a batch's clipped per-sample gradients, in a single backward pass.
+
+The loss is split into one term for each record. Each layer's per-sample gradients then follow from
+its input and from `back`, the gradient of its output. Where it is cheaper, only their norms and one
+weighted sum are computed ("ghost clipping").
+"""
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +22,28 @@ from torch.overrides import TorchFunctionMode
 
 from sojourn.privacy.torch_models import is_fixed_norm, preserved, widened
 
+FEW_CHANNELS = 4  # below this, copying the input's patches beats a grouped convolution
+SIMD_WIDTH = 16  # narrower groups are faster channels-last, and wider ones channels-first
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
 Loss = Callable[[Tensor, Tensor], Tensor]
+Sums = dict[Tensor, Tensor]  # by parameter, in at least single precision
+
+
+@dataclass(frozen=True)
+class SampleGradients:
+    """One parameter's per-sample gradients, as far as clipping needs them."""
+
+    parameter: Tensor
+    squared_norms: Tensor
+    weighted_sum: Callable[[Tensor], Tensor]
+
+
+_Traced = tuple[list[SampleGradients], Tensor | float]  # with each sample's share of the clip
 
 
 class PublicMean(TorchFunctionMode):
-    """Makes cross-entropy divide by a public number, wherever in a loss it is called.
+    """A mode in which cross-entropy divides by a public number, wherever in a loss it is called.
 
     torch divides by the total weight of the targets that are not ignored. That couples the
     records of a batch, and on a single record it cancels the class weight. We divide by the number
@@ -57,7 +79,7 @@ class PublicMean(TorchFunctionMode):
         return terms.sum() if reduction == "sum" else terms.mean() / usual_weight
 
 
-def of_record(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def record_loss(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Return the loss of a batch of one record, and the share of the clip that it may use."""
     with PublicMean() as mode:
         value = loss(outputs, targets)
@@ -66,26 +88,22 @@ def of_record(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Ten
     return value, torch.stack(mode.shares).amax().clamp(0, 1)
 
 
-def of_records(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | float]:
+def _batch_loss(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | float]:
     """Return the sum of the records' own losses, and each record's share of the clip."""
     if outputs.shape[:1] != targets.shape[:1]:
         raise ValueError("the model's output must have one row per sample")
     if loss is functional.cross_entropy and targets.ndim == 1:
         return functional.cross_entropy(outputs, targets, reduction="sum"), 1.0
-    values, shares = torch.vmap(lambda *record: of_record(loss, *record))(
+    values, shares = torch.vmap(lambda *record: record_loss(loss, *record))(
         outputs[:, None], targets[:, None]
     )
     return values.sum(), shares
 
 
-Sums = dict[Tensor, Tensor]  # by parameter, in at least single precision
-_Found = tuple[list["SampleGradients"], Tensor | float]  # with each sample's share of the clip
-
-
 def clipped_sum(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor, clip: float) -> Sums:
-    """No record moves the result by more than `clip`. One that is not finite is left out.
+    """Sum the records' gradients, each clipped to `clip`, and leave out any that is not finite.
 
-    That holds for a model that `verification.choose_method` lets run in batches.
+    No record moves the sum by more than `clip`, if `choose_method` lets the model run in batches.
     """
     with preserved(model, loss):
         traced = _single_pass(model, loss, inputs.clone(), targets.clone())
@@ -96,7 +114,7 @@ def clipped_sum(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor, c
     found = [gradients for gradients in found if gradients.parameter.requires_grad]
     norms = torch.stack([gradients.squared_norms for gradients in found]).sum(dim=0).sqrt()
     if (finite := norms.isfinite()).all():
-        weights = _shrinkage(norms, clip * shares)
+        weights = _clip_factors(norms, clip * shares)
         return {gradients.parameter: gradients.weighted_sum(weights) for gradients in found}
     # A weight of zero would not undo a NaN. The suspects go alone, in case one spoilt the others.
     sums = clipped_sum_one_by_one(model, loss, inputs[~finite], targets[~finite], clip)
@@ -108,16 +126,16 @@ def clipped_sum(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor, c
 def clipped_sum_one_by_one(
     model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor, clip: float
 ) -> Sums:
-    """The same by plain autograd. No pass sees two records, so the bound holds for any model."""
+    """Compute that sum by plain autograd. No pass sees two records, so any model is bounded."""
     sums: Sums = {}
     for record in zip(inputs[:, None], targets[:, None], strict=True):
         try:
-            gradients, share = _of_record(model, loss, *record, copies=1)
+            gradients, share = _record_gradients(model, loss, *record, copies=1)
         except Exception:  # a `squeeze()` in the model may drop the dimension of a batch of one
-            gradients, share = _of_record(model, loss, *record, copies=2)
+            gradients, share = _record_gradients(model, loss, *record, copies=2)
         norms = [torch.linalg.vector_norm(gradient) for gradient in gradients.values()]
         if norms and (norm := torch.stack(norms).norm()).isfinite():
-            weight = _shrinkage(norm, clip * share)
+            weight = _clip_factors(norm, clip * share)
             add(sums, {parameter: weight * part for parameter, part in gradients.items()})
     return sums
 
@@ -127,11 +145,11 @@ def add(sums: Sums, more: Sums) -> None:
         sums[parameter] = sums[parameter].add_(part) if parameter in sums else part
 
 
-def _shrinkage(norms: Tensor, clip: Tensor | float) -> Tensor:
+def _clip_factors(norms: Tensor, clip: Tensor | float) -> Tensor:
     return (clip / (norms + 1e-6)).clamp(max=1)
 
 
-def _of_record(
+def _record_gradients(
     model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor, copies: int
 ) -> tuple[Sums, Tensor]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -139,24 +157,34 @@ def _of_record(
         outputs = model(torch.cat([inputs] * copies))
         if len(outputs) != copies:
             raise ValueError("the model's output must have one row per sample")
-        value, share = of_record(loss, outputs[:1], targets.clone())
+        value, share = record_loss(loss, outputs[:1], targets.clone())
         gradients = torch.autograd.grad(value, trained, allow_unused=True)
     pairs = zip(trained, gradients, strict=True)
     return {p: widened(each.to_dense()) for p, each in pairs if each is not None}, share
 
 
-def _single_pass(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> _Found | None:
-    """None for a model with shared weights, or with layers that have no rule of their own."""
+def _single_pass(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> _Traced | None:
+    """Return None if the model shares weights, or has a layer with no per-sample formula."""
     trained = {
         layer: own
         for layer in model.modules()
         if (own := [p for p in layer.parameters(recurse=False) if p.requires_grad])
     }
     parameters = [parameter for own in trained.values() for parameter in own]
-    if len(set(parameters)) < len(parameters) or not all(map(is_supported, trained)):
+    unsupported = set(map(type, trained)) - {*GradSampleModule.GRAD_SAMPLERS, *BATCH_NORMS}
+    if unsupported or len(set(parameters)) < len(parameters):
         return None
-    with _recorded(list(trained)) as calls:
-        total, shares = of_records(loss, model(inputs), targets)
+    calls: list[tuple[nn.Module, Any, GradientEdge]] = []
+
+    def record(layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
+        calls.append((layer, [each.detach() for each in inputs], get_gradient_edge(output)))
+        # An in-place operation on a view would route the gradient around the edge.
+        return output.clone() if output._is_view() else output
+
+    with contextlib.ExitStack() as hooks:
+        for layer in trained:
+            hooks.enter_context(layer.register_forward_hook(record))
+        total, shares = _batch_loss(loss, model(inputs), targets)
     if len({layer for layer, _, _ in calls}) < len(calls):
         return None
     # Asked for the outputs' gradients alone, autograd skips those of the weights.
@@ -168,40 +196,20 @@ def _single_pass(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) 
                 continue
             if len(back) != len(inputs):
                 raise ValueError(f"{layer} must be called with one row per sample")
-            found += of_layer(layer, layer_inputs, back)
+            found += _layer_gradients(layer, layer_inputs, back)
     return found, shares
 
 
-@contextlib.contextmanager
-def _recorded(layers: list[nn.Module]) -> Iterator[list[tuple[nn.Module, Any, GradientEdge]]]:
-    calls: list[tuple[nn.Module, Any, GradientEdge]] = []
-
-    def record(layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
-        calls.append((layer, [each.detach() for each in inputs], get_gradient_edge(output)))
-        # An in-place operation on a view would route the gradient around the edge.
-        return output.clone() if output._is_view() else output
-
-    with contextlib.ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(record))
-        yield calls
-
-
-def _by_opacus(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> _Found:
+def _by_opacus(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> _Traced:
     wrapped = GradSampleModule(model, loss_reduction="sum", strict=False)
-    hooks = [  # Opacus misreads channels-last strides
-        layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(),))
-        for layer in model.modules()
-        if isinstance(layer, nn.Conv2d)
-    ]
-    hooks += [layer.register_forward_pre_hook(_refuse_packed) for layer in model.modules()]
+    hooks = [layer.register_forward_pre_hook(_prepare_for_opacus) for layer in model.modules()]
     try:
-        total, shares = of_records(loss, wrapped(inputs), targets)
+        total, shares = _batch_loss(loss, wrapped(inputs), targets)
         total.backward()
         samples = {p: getattr(p, "grad_sample", None) for p in model.parameters()}
         if any(each is not None and len(each) != len(inputs) for each in samples.values()):
             raise ValueError("every layer must be called with one row per sample")
-        found = [stored(p, each) for p, each in samples.items() if each is not None]
+        found = [_explicit(p, each) for p, each in samples.items() if each is not None]
         return found, shares
     finally:
         for hook in hooks:
@@ -210,26 +218,14 @@ def _by_opacus(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) ->
         wrapped.to_standard_module()
 
 
-def _refuse_packed(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+def _prepare_for_opacus(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Tensor] | None:
     if any(isinstance(each, PackedSequence) for each in inputs):
         raise ValueError("packing reorders the samples, so their gradients cannot be told apart")
+    # Opacus misreads channels-last strides.
+    return (inputs[0].contiguous(),) if isinstance(layer, nn.Conv2d) else None
 
 
-FEW_CHANNELS = 4  # below this, copying the input's patches beats a grouped convolution
-VECTOR_LANES = 16  # narrower groups are faster channels-last, and wider ones channels-first
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-
-
-@dataclass(frozen=True)
-class SampleGradients:
-    """Of one parameter. They need not exist one by one: only norms and one sum are wanted."""
-
-    parameter: Tensor
-    squared_norms: Tensor
-    weighted_sum: Callable[[Tensor], Tensor]
-
-
-def stored(parameter: Tensor, gradients: Tensor) -> SampleGradients:
+def _explicit(parameter: Tensor, gradients: Tensor) -> SampleGradients:
     rows = widened(gradients).reshape(len(gradients), -1)
     return SampleGradients(
         parameter,
@@ -238,23 +234,20 @@ def stored(parameter: Tensor, gradients: Tensor) -> SampleGradients:
     )
 
 
-def is_supported(layer: nn.Module) -> bool:
-    return type(layer) in GradSampleModule.GRAD_SAMPLERS or type(layer) in BATCH_NORMS
-
-
-def of_layer(layer: nn.Module, inputs: list[Tensor], back: Tensor) -> list[SampleGradients]:
+def _layer_gradients(layer: nn.Module, inputs: list[Tensor], back: Tensor) -> list[SampleGradients]:
     inputs, back = [widened(each) for each in inputs], widened(back)
     if type(layer) is nn.Linear:
         return _linear(layer, inputs[0], back)
     if type(layer) is nn.Conv2d and _is_plain(layer):
         return _convolution(layer, inputs[0], back)
     if type(layer) is nn.GroupNorm:
-        return _group_norm(layer, inputs[0], back)
+        normalised = functional.group_norm(inputs[0], layer.num_groups, eps=layer.eps)
+        return _scale_and_shift(layer, normalised, back)
     if is_fixed_norm(layer):
         return _fixed_norm(layer, inputs[0], back)
     inputs = [each.contiguous() for each in inputs]  # Opacus misreads channels-last strides
     by_opacus = GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, inputs, back)
-    return [stored(parameter, gradients) for parameter, gradients in by_opacus.items()]
+    return [_explicit(parameter, gradients) for parameter, gradients in by_opacus.items()]
 
 
 def _linear(layer: nn.Linear, inputs: Tensor, back: Tensor) -> list[SampleGradients]:
@@ -266,8 +259,8 @@ def _linear(layer: nn.Linear, inputs: Tensor, back: Tensor) -> list[SampleGradie
     if _norms_are_cheaper(back.shape[1], layer.weight):
         weight = SampleGradients(layer.weight, _outer_squared_norms(inputs, back), weighted_sum)
     else:
-        weight = stored(layer.weight, back.mT @ inputs)
-    return [weight] if layer.bias is None else [weight, stored(layer.bias, back.sum(dim=1))]
+        weight = _explicit(layer.weight, back.mT @ inputs)
+    return [weight] if layer.bias is None else [weight, _explicit(layer.bias, back.sum(dim=1))]
 
 
 def _convolution(layer: nn.Conv2d, inputs: Tensor, back: Tensor) -> list[SampleGradients]:
@@ -282,20 +275,15 @@ def _convolution(layer: nn.Conv2d, inputs: Tensor, back: Tensor) -> list[SampleG
         norms = _outer_squared_norms(_patches(layer, inputs).mT, back.flatten(2).mT)
         weight = SampleGradients(layer.weight, norms, weighted_sum)
     elif layer.in_channels < FEW_CHANNELS:
-        weight = stored(layer.weight, back.flatten(2) @ _patches(layer, inputs).mT)
+        weight = _explicit(layer.weight, back.flatten(2) @ _patches(layer, inputs).mT)
     else:
         # The samples become the groups of one convolution.
-        narrow = layer.in_channels < VECTOR_LANES
+        narrow = layer.in_channels < SIMD_WIDTH
         inputs, grouped = (_side_by_side(part, narrow) for part in (inputs, back))
         stacked = (samples * shape[0], *shape[1:])
         gradients = conv2d_weight(inputs, stacked, grouped, *geometry, groups=samples)
-        weight = stored(layer.weight, gradients.reshape(samples, *shape))
-    return [weight] if layer.bias is None else [weight, stored(layer.bias, _over_places(back))]
-
-
-def _group_norm(layer: nn.GroupNorm, inputs: Tensor, back: Tensor) -> list[SampleGradients]:
-    normalised = functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
-    return _scale_and_shift(layer, normalised, back)
+        weight = _explicit(layer.weight, gradients.reshape(samples, *shape))
+    return [weight] if layer.bias is None else [weight, _explicit(layer.bias, _spatial_sum(back))]
 
 
 def _fixed_norm(layer: Any, inputs: Tensor, back: Tensor) -> list[SampleGradients]:
@@ -305,12 +293,12 @@ def _fixed_norm(layer: Any, inputs: Tensor, back: Tensor) -> list[SampleGradient
 
 
 def _scale_and_shift(layer: Any, normalised: Tensor, back: Tensor) -> list[SampleGradients]:
-    scale = stored(layer.weight, _over_places(normalised.mul_(back)))
-    return [scale] if layer.bias is None else [scale, stored(layer.bias, _over_places(back))]
+    scale = _explicit(layer.weight, _spatial_sum(normalised.mul_(back)))
+    return [scale] if layer.bias is None else [scale, _explicit(layer.bias, _spatial_sum(back))]
 
 
 def _side_by_side(images: Tensor, channels_last: bool) -> Tensor:
-    """All samples' channels as those of a single image."""
+    """Arrange all samples' channels as those of a single image."""
     if not channels_last:
         return images.reshape(1, -1, *images.shape[2:])
     return images.permute(2, 3, 0, 1).reshape(1, *images.shape[2:], -1).permute(0, 3, 1, 2)
@@ -322,24 +310,22 @@ def _is_plain(layer: nn.Conv2d) -> bool:
 
 
 def _patches(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
-    """(samples, channels × kernel, places), as `unfold` gives, but in a single copy."""
+    """Return (samples, channels × kernel, positions) as `unfold` does, but in a single copy."""
     rows, columns = (int(padding) for padding in layer.padding)
     padded = functional.pad(inputs, (columns, columns, rows, rows)).contiguous()
-    for dimension, (size, stride) in enumerate(
-        zip(layer.kernel_size, layer.stride, strict=True), 2
-    ):
-        padded = padded.unfold(dimension, size, stride)
+    for axis in (0, 1):
+        padded = padded.unfold(2 + axis, layer.kernel_size[axis], layer.stride[axis])
     return padded.permute(0, 1, 4, 5, 2, 3).flatten(1, 3).flatten(2)
 
 
-def _norms_are_cheaper(places: int, weight: Tensor) -> bool:
-    """Than the gradients themselves: Gram matrices grow with the square of the places."""
+def _norms_are_cheaper(positions: int, weight: Tensor) -> bool:
+    """Tell whether Gram matrices, which grow as positions², cost less than the gradients."""
     outputs, inputs = len(weight), weight[0].numel()
-    return places == 1 or 2 * places * (inputs + outputs) < inputs * outputs
+    return positions == 1 or 2 * positions * (inputs + outputs) < inputs * outputs
 
 
 def _outer_squared_norms(inputs: Tensor, back: Tensor) -> Tensor:
-    """Of Σ back ⊗ input over the places in dimension 1, without forming it."""
+    """Return each sample's ‖Σ back ⊗ input‖², summed over dimension 1, without forming the sum."""
     if inputs.shape[1] == 1:
         return _squared_norms(inputs[:, 0]) * _squared_norms(back[:, 0])
     products = (inputs @ inputs.mT) * (back @ back.mT)
@@ -352,5 +338,5 @@ def _squared_norms(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=1).square()  # type: ignore[no-any-return]
 
 
-def _over_places(values: Tensor) -> Tensor:
+def _spatial_sum(values: Tensor) -> Tensor:
     return values.reshape(*values.shape[:2], -1).sum(dim=2)

@@ -21,7 +21,7 @@ from sojourn.privacy.ledger import Ledger, Noise, SeededNoise, noise_for
 from sojourn.privacy.torch_models import frozen_layers, start_training, unfuse_where_wrong
 from sojourn.privacy.verification import Method, choose_method
 
-CHUNK = 128  # samples whose gradients are held at once
+MAX_PHYSICAL_BATCH = 128  # samples whose gradients are held at once
 
 Batches = Callable[[NDArray[np.int64]], tuple[Tensor, Tensor]]
 
@@ -43,7 +43,8 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
     def accumulate(self, sums: Sums) -> None:
         add(self._sums, sums)
 
-    def _set_noised_gradients(self) -> None:
+    def pre_step(self, closure: Any = None) -> bool:
+        """Set each parameter's gradient to its clipped sum plus noise."""
         deviation = self.noise_multiplier * self.max_grad_norm
         parameters, sums, self._sums = self.params, self._sums, {}
         sizes = [parameter.numel() for parameter in parameters]
@@ -58,6 +59,9 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
             if self.loss_reduction == "mean":
                 gradient /= self.expected_batch_size
             parameter.grad = gradient.to(parameter.dtype)
+        if self.step_hook:
+            self.step_hook(self)
+        return True
 
     def _normal(self, count: int) -> Tensor:
         if not isinstance(self._noise, SeededNoise):
@@ -65,12 +69,6 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         if self.generator is None:  # torch's own is several times as fast as NumPy's
             self.generator = torch.Generator().manual_seed(int(self._noise.uniform(1)[0] * 2**32))
         return torch.randn(count, generator=self.generator)
-
-    def pre_step(self, closure: Any = None) -> bool:
-        self._set_noised_gradients()
-        if self.step_hook:
-            self.step_hook(self)
-        return True
 
 
 def train_privately(
@@ -91,9 +89,9 @@ def train_privately(
 ) -> int:
     """Charge the ledger, take the steps that it grants, and return their number.
 
-    batches: the inputs and targets of the given rows, out of `records`.
+    batches: returns the inputs and targets of the given rows, of which there are `records`.
     cap: a lifetime number of steps below the budget's own.
-    seeded: makes a simulation repeatable.
+    seeded: draws batches and noise that repeat. Only a simulation may give it.
     before_step: may add to the noised gradients what does not depend on the data.
     most_s: it stops early after this many real seconds. What was charged stays spent.
     method: what `choose_method` gave for this model and loss. By default it is chosen here,
@@ -118,7 +116,7 @@ def train_privately(
         private.attach_step_hook(lambda _: before_step())
 
     def sum_of(rows: NDArray[np.int64]) -> Sums:
-        """Failing on a record would tell on it, so it is found by halving and left out."""
+        """Leave out a record that fails, found by halving, since an error would reveal it."""
         if method.batched:
             with contextlib.suppress(Exception):
                 return clipped_sum(model, loss, *batches(rows), clip)
@@ -133,16 +131,17 @@ def train_privately(
 
     for taken in range(1, granted + 1):
         rows = np.flatnonzero(noise.uniform(records) < budget.sample_rate)
-        for chunk in np.array_split(rows, math.ceil(len(rows) / CHUNK)) if len(rows) else ():
+        chunks = math.ceil(len(rows) / MAX_PHYSICAL_BATCH)
+        for chunk in np.array_split(rows, chunks) if chunks else ():
             private.accumulate(sum_of(chunk))
-        private.step()  # an empty batch too
+        private.step()  # an empty batch is noised too
         if time.monotonic() > stop_s:
             return taken
     return granted
 
 
 def _method_for(model: nn.Module, loss: Loss, batches: Batches) -> Method:
-    """Choose only once, unless the model or the loss has changed."""
+    """Choose the method once, and again only if the model or the loss has changed."""
     setup = (
         loss,
         [(p.shape, p.dtype, p.requires_grad) for p in model.parameters()],
@@ -154,7 +153,7 @@ def _method_for(model: nn.Module, loss: Loss, batches: Batches) -> Method:
 
 
 def _choose_without_records(model: nn.Module, loss: Loss, batches: Batches) -> Method:
-    """An empty batch has the records' shapes and types, unless it was made from an empty list."""
+    """Take the records' shapes and types from an empty batch, unless it is a bare empty list."""
     empty = None
     with contextlib.suppress(Exception):
         empty = [part[:0] for part in batches(np.empty(0, np.int64))]

@@ -16,8 +16,8 @@ from sojourn.errors import RefusedError
 Words = NDArray[np.uint32]
 
 ZERO_SLOTS = 3  # a wrong mask leaves them non-zero, except once in 2⁹⁶
-TRAILER = 2 + ZERO_SLOTS  # after the digits: the count of clipped values, the vote, the zeros
-MIN_DETAIL_UNITS = 2**10  # an update that spans fewer rounding steps is faint
+TRAILER = 2 + ZERO_SLOTS  # the count of clipped values, the vote on faintness, and the zeros
+MIN_DETAIL_UNITS = 2**10  # an update that spans fewer rounding steps is called faint
 ZOOM = 2**8  # faint updates are this much finer in the same word, and still far from its limit
 MAX_EXTRA_WORDS = 8  # above and below each, which reaches past both ends of single precision
 _BLOCK = 1 << 15  # values that are worked on while they are in the processor's cache
@@ -27,7 +27,7 @@ _BLOCK = 1 << 15  # values that are worked on while they are in the processor's 
 class Decoded:
     mean: NDArray[np.float64]
     weight: float
-    clipped: int  # with any, the mean is wrong
+    clipped: int  # how many values were out of range; if any was, the mean is wrong
     faint: bool  # most of the updates that moved at all were too small for the rounding
 
 
@@ -45,11 +45,11 @@ class Width:
 
     @property
     def words(self) -> int:
-        """How many each value takes, and the weight."""
+        """The number of words that each value, and the weight, takes."""
         return self.high_words + 1 + self.low_words
 
     def after(self, opened: Decoded) -> Self | None:
-        """The width to try next, or None if this one has carried the sum faithfully."""
+        """Return the width to try next, or None if this one has carried the sum faithfully."""
         if opened.clipped:
             if self.high_words == MAX_EXTRA_WORDS:
                 raise RefusedError("its updates are so large that they count as NaN or infinity")
@@ -92,9 +92,9 @@ class Encoding:
     def encode(
         self, values: NDArray[Any], weight: float, random: np.random.Generator, detail: float = 0.0
     ) -> Words:
-        """[weight·values, weight, ...], rounded up or down at random so that no bias is left.
+        """Encode weight·values and the weight, rounding at random so that no bias is left.
 
-        detail: the size of what rounding must not drown, if there is any such thing.
+        detail: the size of the smallest change that rounding must preserve, or 0 for none.
         """
         if values.shape != (self.size,):
             raise RefusedError("its update has the wrong shape")
@@ -120,7 +120,7 @@ class Encoding:
         return slots.view(np.uint32)
 
     def overflow(self) -> Words:
-        """What stands in for an update whose weight is above the limit: it counts as clipped."""
+        """Return the stand-in for an update whose weight is too large, which counts as clipped."""
         slots = np.zeros(self.slots, np.int32)
         self._digits(slots)[-1, -1] = slots[-TRAILER] = 1
         return slots.view(np.uint32)
@@ -139,7 +139,7 @@ class Encoding:
         return Decoded(units[:-1], weight, clipped, faint=votes > 0)
 
     def _digits(self, slots: NDArray[np.int32]) -> NDArray[np.int32]:
-        """A view with a row for each word, the highest first. The last column is the weight."""
+        """Return a view with a row for each word, highest first. The last column is the weight."""
         return slots[:-TRAILER].reshape(self.width.words, self.size + 1)
 
     def _write(
@@ -154,7 +154,7 @@ class Encoding:
 
     @property
     def _base(self) -> float:
-        """A power of two, so that taking a value apart loses nothing."""
+        """The digits' base is a power of two, so that taking a value apart loses nothing."""
         return float(1 << (self.bound.bit_length() - 1))
 
     @property
@@ -164,6 +164,6 @@ class Encoding:
 
     @property
     def _per_weight(self) -> float:
-        """A power of two, so that whole weights are carried exactly."""
+        """The units per weight are a power of two, so that whole weights are carried exactly."""
         whole = float(2.0 ** math.floor(math.log2(self.bound / self.max_weight)))
         return whole * self._base**self.width.low_words

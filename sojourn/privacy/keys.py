@@ -1,4 +1,8 @@
-"""Who is who: an offline authority, its roster of helpers, and each node's key and floor."""
+"""The keys of secure aggregation.
+
+An offline authority certifies vehicles and signs a roster of helpers. Each node keeps its own keys
+in its vault, with a floor: the weakest roster that it accepts.
+"""
 
 import hashlib
 import json
@@ -46,19 +50,19 @@ _is_signed_again = lru_cache(maxsize=4096)(is_signed)
 
 
 def fingerprint(public_key: bytes) -> str:
-    """A short form of a key, which two people can compare."""
+    """Return a short form of a key, which two people can compare."""
     return hashlib.sha256(public_key).digest()[:16].hex("-", 4)
 
 
 @dataclass(frozen=True)
 class Roster:
-    """The helpers' public keys and the minimum cohort. Without an authority it is only relayed."""
+    """The helpers' public keys and the minimum cohort. One that the server relays is unsigned."""
 
     helpers: tuple[bytes, ...]
     min_cohort: int = DEFAULT_COHORT
     authority: bytes = b""
     signature: bytes = UNSIGNED
-    revoked: tuple[bytes, ...] = ()  # signing keys. The list only grows
+    revoked: tuple[bytes, ...] = ()  # the signing keys of revoked nodes; the list only grows
     serial: int = 0  # rises with each roster that the authority signs
     makers: tuple[Maker, ...] = ()  # one for each helper, or none
 
@@ -97,7 +101,7 @@ class Roster:
         return part
 
     def check(self, pinned_authority: bytes | None) -> None:
-        """A node that pins no authority has opted in to relayed keys."""
+        """Refuse a roster that the authority did not sign. A node that pins none accepts any."""
         if pinned_authority is not None and not (
             self.authority == pinned_authority
             and _is_signed_again(pinned_authority, self.signature, self.signed_part)
@@ -142,7 +146,7 @@ class Roster:
 
 @dataclass(frozen=True)
 class Floor:
-    """The least that a node takes of a roster, whoever has signed it."""
+    """The weakest roster that a node accepts, whoever has signed it."""
 
     min_cohort: int = 0  # 0 until the node's owner or its first roster sets it
     min_helpers: int = 0  # likewise
@@ -162,12 +166,10 @@ class Floor:
 
 
 class Authority:
-    """It sees only public keys. Its own is made in `vault` on first use."""
+    """The signer of certificates and rosters. Its key is made in `vault` on first use."""
 
     def __init__(self, vault: Vault) -> None:
-        self._vault = vault
-        with vault.transaction() as entries:
-            self._key = Ed25519PrivateKey.from_private_bytes(_secret(entries, AUTHORITY_KEY))
+        self._vault, self._key = vault, _signing_key(vault, AUTHORITY_KEY)
         self.public_key = self._key.public_key().public_bytes_raw()
 
     def certify(self, vehicle: bytes) -> bytes:
@@ -188,22 +190,18 @@ class Authority:
         with self._vault.transaction() as entries:
             serial = 1 + max(after, int.from_bytes(entries.get(_LAST_SERIAL) or b""))
             entries[_LAST_SERIAL] = serial.to_bytes(4)
-        roster = Roster(
-            tuple(helpers),
-            min_cohort,
-            self.public_key,
-            revoked=tuple(revoked),
-            serial=serial,
-            makers=tuple(makers),
-        )
+        roster = Roster(tuple(helpers), min_cohort, self.public_key, serial=serial)
+        roster = replace(roster, revoked=tuple(revoked), makers=tuple(makers))
         return replace(roster, signature=self._key.sign(roster.signed_part))
 
 
 def vehicle_key(vault: Vault) -> bytes:
-    """The vehicle's public key. The private one is made on first use, and stays in the vault."""
-    with vault.transaction() as entries:
-        key = Ed25519PrivateKey.from_private_bytes(_secret(entries, VEHICLE_KEY))
-    return key.public_key().public_bytes_raw()
+    """Return the public signing key. The private one is made on first use, and never leaves."""
+    return _signing_key(vault, VEHICLE_KEY).public_key().public_bytes_raw()
+
+
+def signer(vault: Vault) -> Callable[[bytes], bytes]:
+    return _signing_key(vault, VEHICLE_KEY).sign
 
 
 def helper_key(vault: Vault) -> bytes:
@@ -212,7 +210,7 @@ def helper_key(vault: Vault) -> bytes:
 
 
 def pin(vault: Vault, authority: bytes, certificate: bytes = UNSIGNED) -> None:
-    """Take only this authority's rosters. What the node knew of another's is forgotten."""
+    """Accept only this authority's rosters, and forget what was known of another's."""
     with vault.transaction() as entries:
         if entries.get(PINNED_AUTHORITY) not in (None, authority):
             entries[_NEWEST_ROSTER] = entries[_REVOCATIONS] = b""
@@ -223,7 +221,7 @@ def pin(vault: Vault, authority: bytes, certificate: bytes = UNSIGNED) -> None:
 def set_floor(vault: Vault, min_cohort: int | None = None, min_helpers: int | None = None) -> None:
     """Refuse rosters with a smaller minimum cohort, or with fewer helpers.
 
-    A number that is never set is that of the first roster which the node takes.
+    A number that is never set is that of the first roster which the node accepts.
     """
     if min_cohort is not None and min_cohort < MIN_COHORT:
         raise InputError(f"min_cohort is {min_cohort}, but must be at least {MIN_COHORT}.")
@@ -247,7 +245,7 @@ def pin_helpers(vault: Vault, helpers: Sequence[bytes]) -> None:
 
 
 def helpers_to_pin(roster: Roster) -> tuple[bytes, ...]:
-    """Pinning the operator's own helper beside others would let it drop all of those."""
+    """Leave out the operator's own helpers, or it could keep one and drop all the others."""
     return roster.independent_helpers or roster.helpers
 
 
@@ -257,19 +255,14 @@ def floor_of(vault: Vault) -> Floor:
 
 
 def newest_roster(vault: Vault) -> Roster | None:
-    """The newest signed roster that the node has seen, whether it took it or not."""
+    """Return the newest signed roster that the node has seen, whether it accepted it or not."""
     with vault.transaction() as entries:
         stored = entries.get(_NEWEST_ROSTER)
     return Roster.from_json(stored.decode()) if stored else None
 
 
-def signer(vault: Vault) -> Callable[[bytes], bytes]:
-    with vault.transaction() as entries:
-        return Ed25519PrivateKey.from_private_bytes(_secret(entries, VEHICLE_KEY)).sign
-
-
 def take_certificate(vault: Vault, certificate: bytes) -> None:
-    """Keep it, if the pinned authority has signed it for this node's key."""
+    """Store the certificate, if the pinned authority has signed it for this node's key."""
     message = _CERTIFICATE_TAG + vehicle_key(vault)
     with vault.transaction() as entries:
         if is_signed(entries.get(PINNED_AUTHORITY) or b"", certificate, message):
@@ -277,15 +270,18 @@ def take_certificate(vault: Vault, certificate: bytes) -> None:
 
 
 def accept(vault: Vault, roster: Roster) -> None:
-    """Raises unless the roster is signed, is the newest that the node knows, and meets its floor.
+    """Refuse a roster unless it is signed, is the newest that the node knows, and meets its floor.
 
-    The first roster that a node takes fills in whatever its owner has left open of the floor.
+    The first roster that a node accepts fills in whatever its owner has left open of the floor.
     """
     note_roster(vault, roster)  # stored even if it is refused below: older ones are void anyway
     with vault.transaction() as entries:
         floor = _read_floor(entries)
         floor.check_sizes(roster)
-        if floor.pinned and not _keeps_a_trusted_helper(entries, floor, roster):
+        trusted = set(map(bytes.fromhex, floor.pinned))
+        if (secret := entries.get(HELPER_KEY)) is not None:  # a helper also trusts itself
+            trusted.add(_public_helper_key(secret))
+        if floor.pinned and trusted.isdisjoint(roster.helpers):
             raise RefusedError("the roster keeps no helper that the node's owner has agreed to")
         # Relayed helpers are appointed anew for each run, so there are none to pin.
         first = helpers_to_pin(roster) if entries.get(PINNED_AUTHORITY) is not None else ()
@@ -315,12 +311,9 @@ def note_roster(vault: Vault, roster: Roster) -> None:
         entries[_NEWEST_ROSTER], entries[_REVOCATIONS] = text, len(roster.revoked).to_bytes(4)
 
 
-def _keeps_a_trusted_helper(entries: Entries, floor: Floor, roster: Roster) -> bool:
-    """A node trusts the helpers that it pins, and itself."""
-    if any(key.hex() in floor.pinned for key in roster.helpers):
-        return True
-    secret = entries.get(HELPER_KEY)
-    return secret is not None and _public_helper_key(secret) in roster.helpers
+def _signing_key(vault: Vault, name: str) -> Ed25519PrivateKey:
+    with vault.transaction() as entries:
+        return Ed25519PrivateKey.from_private_bytes(_secret(entries, name))
 
 
 def _public_helper_key(secret: bytes) -> bytes:

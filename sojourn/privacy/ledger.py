@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
@@ -17,26 +17,14 @@ from sojourn.privacy.budget import Budget
 from sojourn.privacy.vault import Entries, Vault
 
 
-class Noise(Protocol):
-    def uniform(self, count: int) -> NDArray[np.float64]: ...
-
-    def normal(self, count: int) -> NDArray[np.float32]: ...
-
-
-def noise_for(vault: Vault, seeded: np.random.Generator | None = None) -> Noise:
-    if seeded is None:
-        return SecureNoise()
-    if vault.durable:
-        raise RefusedError("a real node takes no seed: whoever knew it could remove the noise")
-    return SeededNoise(seeded)
-
-
 def keystream(key: bytes) -> CipherContext:
-    """Encrypting zeros with this gives AES-256-CTR's stream. Use each key once."""
+    """Return a cipher that turns zeros into AES-256-CTR's stream. Use each key only once."""
     return Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
 
 
 class SecureNoise:
+    """Noise that nobody can predict or repeat."""
+
     def __init__(self) -> None:
         self._stream = keystream(os.urandom(32))
 
@@ -53,21 +41,34 @@ class SecureNoise:
         return np.concatenate(pairs, dtype=np.float32)[:count]
 
 
+@dataclass(frozen=True)
 class SeededNoise:
-    def __init__(self, random: np.random.Generator) -> None:
-        self._random = random
+    """Repeatable noise, which protects nothing and is only for simulations on public data."""
+
+    random: np.random.Generator
 
     def uniform(self, count: int) -> NDArray[np.float64]:
-        return self._random.random(count)
+        return self.random.random(count)
 
     def normal(self, count: int) -> NDArray[np.float32]:
-        return self._random.standard_normal(count, np.float32)
+        return self.random.standard_normal(count, np.float32)
+
+
+Noise = SecureNoise | SeededNoise
+
+
+def noise_for(vault: Vault, seeded: np.random.Generator | None = None) -> Noise:
+    if seeded is None:
+        return SecureNoise()
+    if vault.durable:
+        raise RefusedError("a real node takes no seed: whoever knew it could remove the noise")
+    return SeededNoise(seeded)
 
 
 @dataclass(frozen=True)
 class Account:
     budget: Budget
-    examples: int  # as declared, and so public; the true count never leaves
+    examples: int  # the declared count, which is public; the true one never leaves the vehicle
     spent: int = 0
     histogram: list[float] | None = None
 
@@ -80,7 +81,7 @@ class Account:
         return self.budget.epsilon_after(self.spent)
 
     def steps_within(self, epsilon: float, delta: float) -> int:
-        """Return the lifetime cap on steps for a run, whose ε or δ may be stricter than ours."""
+        """Return the lifetime cap on steps for a run, whose ε or δ may be stricter."""
         budget = self.budget
         if epsilon >= budget.epsilon and delta >= budget.delta:
             return budget.steps
@@ -89,16 +90,13 @@ class Account:
 
 
 class Ledger:
-    """One per data set. New data that shares no record with the old may take another name."""
+    """The account of one data set. New data that shares no record with it may use another name."""
 
     def __init__(self, vault: Vault, name: str = "records") -> None:
         self.vault, self._key = vault, f"ledger/{name}"
 
     def enrol(self, budget: Budget, examples: int, histogram: list[float] | None = None) -> None:
-        """Open the account, with its noised label counts if they are already public.
-
-        An account that exists stays as it is.
-        """
+        """Open the account unless it exists. `histogram` holds label counts already released."""
         with self.vault.transaction() as entries:
             if entries.get(self._key) is None:
                 self._write(entries, Account(budget, examples, histogram=histogram))
@@ -119,7 +117,7 @@ class Ledger:
         return granted
 
     def histogram(self, count: Callable[[], NDArray[Any]], noise: Noise) -> list[float]:
-        """The label counts, noised on the first call and the same ever after."""
+        """Return the label counts, which are noised on the first call and then stay the same."""
         with self.vault.transaction() as entries:
             account = self._read(entries)
             if account.histogram is not None:

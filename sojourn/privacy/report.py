@@ -1,5 +1,9 @@
 """Masked reports, on their way from a vehicle through the server's batch to the helpers.
 
+A vehicle adds a mask for each helper, and seals each mask's seed to its helper (`mask`). The server
+sums the masked vectors (`Batch`). Each helper gives it the sum of its own masks, for a whole batch
+and never for a part of one (`open_batch`).
+
 This is additive sharing with seed-expanded shares, in the style of DAP and Prio3 but without their
 validity proofs. It has not been audited.
 """
@@ -31,13 +35,14 @@ SEALED_BYTES = 32 + SEED_BYTES + 16  # the encapsulated key, the seed and its ta
 _MAGIC = b"SJR1"
 _FIXED = struct.Struct("4s32s32s64s32s")
 _TRAINING = struct.Struct("<32sdd??")
-MAX_DOMINANCE = 2.0  # see `check_alike`
+MAX_DOMINANCE = 2.0  # see `check_batch`
+MAX_SLOTS = 2**30
 _BLOCK_WORDS = 1 << 15
 _ZEROS = memoryview(bytes(4 * _BLOCK_WORDS))
 
 
 def digest(*parts: bytes | memoryview) -> bytes:
-    """SHA-256 over the parts, each with its length, so that no two lists collide."""
+    """Hash the parts with SHA-256, each with its length, so that no two lists collide."""
     state = hashes.Hash(hashes.SHA256())
     for part in parts:
         state.update(len(part).to_bytes(8))
@@ -53,47 +58,27 @@ def add_mask(total: Words, seed: bytes) -> None:
 
 
 def seal_info(context: bytes, vehicle: bytes, roster: Roster | None) -> bytes:
-    """A seed opens only for this round, this model, this vehicle and this roster.
+    """Return what binds a sealed seed to one round, one model, one vehicle and one roster.
 
-    A helper cannot read the context, and could else be shown a roster with a lower minimum.
+    A helper cannot read the context, and could otherwise be shown a roster with a lower minimum.
     """
     return _MAGIC + context + vehicle + (digest(roster.to_json().encode()) if roster else b"")
 
 
 class Training(NamedTuple):
-    """How a vehicle came by its update, as far as the server had a say in it."""
+    """The facts about a local update that the server could influence."""
 
-    settings: bytes = bytes(32)  # the digest of all that it was given, but for its assignment
+    settings: bytes = bytes(32)  # the digest of all that it was told, except its assignment
     steps: float = 1.0  # under FedNova, divided by their work as the update is
     alpha: float = 1.0
     finished: bool = True  # its assignment did not cut it short
     capped: bool = False  # it applied less α than the round's rule asks for
 
 
-def check_alike(trainings: Sequence[Training], min_cohort: int) -> None:
-    """Raises RefusedError if what the server gave these vehicles lets a few stand out of the sum.
-
-    All must have had the same settings. And with work measured as steps·α, for each k up to half
-    the minimum cohort, the mean of the k largest must be less than `MAX_DOMINANCE` times the sum
-    of all the others. A vehicle that finished was not held back by the server, so a batch also
-    passes if this holds with each such vehicle counted at the batch's most steps.
-    """
-    if len({each.settings for each in trainings}) > 1:
-        raise RefusedError("its vehicles were given different settings")
-
-    def is_even(works: Iterable[float]) -> bool:
-        ranked, few = sorted(works, reverse=True), range(1, min_cohort // 2 + 1)
-        return all(sum(ranked[:k]) / k < MAX_DOMINANCE * sum(ranked[k:]) for k in few)
-
-    most = max(each.steps for each in trainings)
-    done = (each.alpha * each.steps for each in trainings)
-    allowed = (each.alpha * (most if each.finished else each.steps) for each in trainings)
-    if not (is_even(done) or is_even(allowed)):
-        raise RefusedError("the steps and α of a few vehicles would make them stand out of the sum")
-
-
 @dataclass(frozen=True)
 class Header:
+    """The signed part of a report, which is all that a helper gets to see."""
+
     context: bytes  # the digest of all that a batch's reports must have in common
     vehicle: bytes
     certificate: bytes
@@ -142,9 +127,28 @@ class Header:
 
 
 def check_batch(headers: Sequence[Header], min_cohort: int, simulated: bool) -> None:
-    """As `check_alike`. Only a simulation may hold reports that do not say how they trained."""
-    if not simulated or all(header.raw_training for header in headers):
-        check_alike([header.training for header in headers], min_cohort)
+    """Refuse a batch in which the server's instructions let a few vehicles stand out of the sum.
+
+    All must have had the same settings. And with work measured as steps·α, for each k up to half
+    the minimum cohort, the mean of the k largest must be less than `MAX_DOMINANCE` times the sum
+    of all the others. A vehicle that finished was not held back by the server, so a batch also
+    passes if this holds with each such vehicle counted at the batch's most steps.
+    """
+    if simulated and not all(header.raw_training for header in headers):
+        return  # the reports come from an old checkpoint, and do not say how they were trained
+    trainings = [header.training for header in headers]
+    if len({each.settings for each in trainings}) > 1:
+        raise RefusedError("its vehicles were given different settings")
+
+    def is_even(works: Iterable[float]) -> bool:
+        ranked, few = sorted(works, reverse=True), range(1, min_cohort // 2 + 1)
+        return all(sum(ranked[:k]) / k < MAX_DOMINANCE * sum(ranked[k:]) for k in few)
+
+    max_steps = max(each.steps for each in trainings)
+    done = (each.alpha * each.steps for each in trainings)
+    allowed = (each.alpha * (max_steps if each.finished else each.steps) for each in trainings)
+    if not (is_even(done) or is_even(allowed)):
+        raise RefusedError("the steps and α of a few vehicles would make them stand out of the sum")
 
 
 def mask(
@@ -170,12 +174,14 @@ def mask(
 
 @dataclass
 class Batch:
+    """The server's running sum of reports, each of which is checked as it arrives."""
+
     context: bytes
     encoding: Encoding
     roster: Roster
     headers: list[bytes] = field(default_factory=list)
     total: Words = field(default_factory=lambda: np.zeros(0, np.uint32))
-    vehicles: set[bytes] = field(default_factory=set)  # also of the reports opened before
+    vehicles: set[bytes] = field(default_factory=set)  # including those already opened
 
     def __post_init__(self) -> None:
         if not len(self.total):
@@ -192,7 +198,7 @@ class Batch:
         return cls(**state)
 
     def add(self, raw_header: object, vector: Words) -> None:
-        """Raises RefusedError, and then the batch is as it was."""
+        """Add a report, or raise RefusedError and leave the batch as it was."""
         header = Header.parse(raw_header, len(self.roster.helpers))
         header.check(self.context, self.roster)
         if vector.dtype != np.uint32 or vector.shape != self.total.shape:
@@ -208,12 +214,12 @@ class Batch:
         self.total += vector
 
     def check(self) -> None:
-        """Raises RefusedError where the helpers would, because a few reports stand out."""
+        """Refuse the batch if the helpers would, because a few reports stand out."""
         headers = [Header.parse(raw, len(self.roster.helpers)) for raw in self.headers]
         check_batch(headers, self.roster.min_cohort, simulated=True)
 
     def open(self, mask_sums: Iterable[Words]) -> Decoded:
-        """Take out what has been added. Later reports make a batch of their own."""
+        """Unmask the sum and empty the batch. Later reports make a batch of their own."""
         total, self.total, self.headers = self.total, np.zeros_like(self.total), []
         for mask_sum in mask_sums:
             if mask_sum.dtype != np.uint32 or mask_sum.shape != total.shape:
@@ -222,12 +228,10 @@ class Batch:
         return self.encoding.decode(total)
 
 
-MAX_SLOTS = 2**30
-
-
 def open_batch(
     vault: Vault, roster: Roster, context: bytes, raw_headers: Sequence[object], slots: int
 ) -> Words:
+    """Check a batch as a helper, record it, and return the sum of this helper's masks."""
     with vault.transaction() as entries:
         secret = entries.get(keys.HELPER_KEY)
     keys.accept(vault, roster)
@@ -245,7 +249,7 @@ def open_batch(
     seeds = [_unseal(key, roster.helpers.index(public), header, roster) for header in headers]
 
     check_batch(headers, roster.min_cohort, simulated=not vault.durable)
-    _record(vault, context, headers)
+    _record_opened(vault, context, headers)
     total = np.zeros(slots, np.uint32)
     for seed in seeds:
         add_mask(total, seed)
@@ -261,8 +265,8 @@ def _unseal(key: X25519PrivateKey, index: int, header: Header, roster: Roster) -
     raise RefusedError("a seed does not open")
 
 
-def _record(vault: Vault, context: bytes, headers: list[Header]) -> None:
-    """Batches that overlap would give away their difference. The same one may be asked again."""
+def _record_opened(vault: Vault, context: bytes, headers: list[Header]) -> None:
+    """Refuse a batch that overlaps another, whose difference it would reveal. A repeat is fine."""
     batch = digest(*sorted(header.to_bytes() for header in headers))
     name = f"opened/{context.hex()}"
     with vault.transaction() as entries:

@@ -1,4 +1,7 @@
-"""What DP-SGD needs of a torch model. Plain training shares some of it, and loads no Opacus."""
+"""What DP-SGD needs of a torch model: layers that keep samples apart, and passes with no trace.
+
+Plain training shares the rules for frozen layers and 16-bit weights, so Opacus is imported lazily.
+"""
 
 import contextlib
 import random
@@ -14,6 +17,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from sojourn.errors import RefusedError
+
+HALVES = (torch.float16, torch.bfloat16)
+_SCALARS = {bool, int, float, str, type(None)}
+_OFTEN_EMPTY = {dict, OrderedDict, set}  # every module has a dozen, for its hooks
 
 
 def frozen_layers(model: nn.Module) -> list[nn.Module]:
@@ -46,7 +53,7 @@ def start_training(model: nn.Module, frozen: Iterable[nn.Module]) -> None:
 
 
 def convert(model: nn.Module) -> list[str]:
-    """Make fit, in place, the layers that DP-SGD cannot train as they are, and name the changes.
+    """Replace the layers that DP-SGD cannot train, in place, and describe the changes.
 
     The model must be in the mode that it trains in.
     """
@@ -71,7 +78,7 @@ def check(model: nn.Module) -> None:
 
 
 def is_fixed_norm(layer: nn.Module) -> bool:
-    """Whether it normalises by stored statistics, and so is an affine map of each sample."""
+    """Tell whether a layer normalises by stored statistics, and so is an affine map."""
     if not isinstance(layer, _NormBase) or layer.training or layer.running_mean is None:
         return False
     return isinstance(layer, _BatchNorm) or layer.track_running_stats
@@ -84,7 +91,7 @@ def _is_pretrained_norm(layer: nn.Module) -> bool:
 
 
 def _is_unfit(layer: nn.Module) -> bool:
-    from opacus.validators import ModuleValidator  # takes a second, which plain training saves
+    from opacus.validators import ModuleValidator
 
     if is_fixed_norm(layer):
         return False
@@ -111,9 +118,6 @@ def _stand_in(layer: nn.Module) -> nn.Module | None:
     return stand_in.requires_grad_(any(p.requires_grad for p in layer.parameters()))
 
 
-HALVES = (torch.float16, torch.bfloat16)
-
-
 def widened(values: Tensor) -> Tensor:
     """Return the values in at least single precision. Integers stay as they are."""
     return values.float() if values.dtype in HALVES else values
@@ -133,7 +137,7 @@ def unfuse_where_wrong(optimizer: object) -> None:
 
 @contextlib.contextmanager
 def seeded(device: torch.device) -> Iterator[Callable[[], bool]]:
-    """Seed the global generators for a while. Yields a test of whether any has been drawn from."""
+    """Seed the global generators for a block, and yield a test of whether any was drawn from."""
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index or 0])
@@ -156,77 +160,57 @@ def seeded(device: torch.device) -> Iterator[Callable[[], bool]]:
         yield lambda: states() != before
 
 
-_SCALARS = {bool, int, float, str, type(None)}
-_OFTEN_EMPTY = {dict, OrderedDict, set}  # every module has a dozen, for its hooks
-
-
 @contextlib.contextmanager
 def preserved(*roots: object) -> Iterator[None]:
-    """On leaving, put back every parameter, buffer and attribute of the given modules.
+    """Undo what a block writes into these modules, which would carry data out with no noise.
 
-    It follows submodules, built-in containers, namespaces and dataclasses. It cannot see global
-    variables, closures, or the inside of other objects.
+    It follows parameters, buffers, attributes, built-in containers, namespaces and dataclasses.
+    It cannot see global variables, closures, or the inside of other objects.
     """
-    snapshot = _Snapshot(roots)
+    tensors, arrays, containers, empty = (list[Any]() for _ in range(4))
+    pending: list[Any] = list(roots)
+    seen = set()
+    while pending:
+        kind = type(value := pending.pop())
+        if kind in _OFTEN_EMPTY and not value:
+            empty.append(value)
+            continue
+        if kind in _SCALARS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict):
+            containers.append((value, dict(value)))
+            pending += value.values()
+        elif isinstance(value, (list, set, deque)):
+            containers.append((value, list(value)))
+            pending += value
+        elif isinstance(value, Tensor) and not value.is_inference():  # those are read-only
+            tensors.append((value, value.data, _unexpanded(value.data).clone()))
+        elif isinstance(value, np.ndarray) and value.flags.writeable:
+            arrays.append((value, value.copy()))
+        elif isinstance(value, tuple):
+            pending += value
+        elif isinstance(value, (nn.Module, SimpleNamespace)) or is_dataclass(kind):
+            pending.append(getattr(value, "__dict__", None))
     try:
         yield
     finally:
-        snapshot.restore()
-
-
-class _Snapshot:
-    def __init__(self, roots: tuple[object, ...]) -> None:
-        self._tensors: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._arrays: list[tuple[Any, Any]] = []
-        self._containers: list[tuple[Any, Any]] = []
-        self._empty: list[Any] = []
-        pending: list[Any] = list(roots)
-        seen = set()
-        while pending:
-            kind = type(value := pending.pop())
-            if kind in _OFTEN_EMPTY and not value:
-                self._empty.append(value)
-            elif kind not in _SCALARS and id(value) not in seen:
-                seen.add(id(value))
-                pending += self._remember(value)
-
-    def _remember(self, value: Any) -> Any:
-        """Return the objects that `value` holds."""
-        if isinstance(value, dict):
-            self._containers.append((value, dict(value)))
-            return value.values()
-        if isinstance(value, (list, set, deque)):
-            self._containers.append((value, list(value)))
-            return value
-        if isinstance(value, Tensor):
-            if not value.is_inference():  # those cannot be written to
-                self._tensors.append((value, value.data, _unexpanded(value.data).clone()))
-        elif isinstance(value, np.ndarray):
-            if value.flags.writeable:
-                self._arrays.append((value, value.copy()))
-        elif isinstance(value, tuple):
-            return value
-        elif isinstance(value, (nn.Module, SimpleNamespace)) or is_dataclass(type(value)):
-            return [getattr(value, "__dict__", None)]
-        return ()
-
-    def restore(self) -> None:
-        for container in filter(None, self._empty):
+        for container in filter(None, empty):
             container.clear()
-        for container, contents in self._containers:
+        for container, contents in containers:
             container.clear()
             refill = container.update if isinstance(container, (dict, set)) else container.extend
             refill(contents)
-        for array, values in self._arrays:
+        for array, values in arrays:
             array[...] = values
-        # Always, since a write through `.data` leaves no trace in a tensor's version.
-        for tensor, memory, values in self._tensors:
+        # All are restored, since a write through `.data` leaves no trace in a tensor's version.
+        for tensor, memory, values in tensors:
             _unexpanded(memory).copy_(values)
             tensor.data = memory
 
 
 def _unexpanded(tensor: Tensor) -> Tensor:
-    """An expanded tensor cannot be written to, so take each of its numbers once."""
+    """Return a view that holds each number once, since an expanded tensor cannot be written to."""
     if tensor.layout != torch.strided or 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

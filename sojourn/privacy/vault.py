@@ -1,4 +1,4 @@
-"""What a node must never forget: its keys, its ledger and its journal, in one store."""
+"""The store of what a node must never forget: its keys, its ledger and its opened batches."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ class Vault(Protocol):
     durable: bool
 
     def transaction(self) -> AbstractContextManager[Entries]:
-        """Exclusive while it lasts, and stored when it ends without an error."""
+        """Lock the entries for a block, and store them if it ends without an error."""
 
 
 class MemoryVault:
@@ -40,7 +40,7 @@ class MemoryVault:
 
 
 class FileVault:
-    """A SQLite file. Opening never creates it: a fresh ledger would be a fresh budget."""
+    """A vault in a SQLite file. Opening never creates it, since that would renew the budget."""
 
     durable = True
 
@@ -49,7 +49,7 @@ class FileVault:
 
     @classmethod
     def create(cls, path: str | os.PathLike[str]) -> Self:
-        """Raises FileExistsError sooner than replace a vault."""
+        """Make an empty vault. Raises FileExistsError rather than replace one."""
         Path(path).touch(0o600, exist_ok=False)
         with contextlib.closing(sqlite3.connect(path)) as database:
             database.execute("CREATE TABLE entries (key TEXT PRIMARY KEY, value BLOB NOT NULL)")

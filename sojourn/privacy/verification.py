@@ -16,7 +16,7 @@ from sojourn.privacy.torch_models import frozen_layers, preserved, seeded, start
 TRIAL_CLIP = 1e-4  # so small that every record is clipped, and a wrong norm shows
 TOLERANCE = 1e-2  # of a parameter's gradient; rounding can tip a ReLU over
 DUMMY_ROWS = 4
-OUTLIER = 1e4
+OUTLIER_SCALE = 1e4
 MAX_TRIAL_CLASSES = 64
 
 aten = torch.ops.aten
@@ -30,6 +30,20 @@ class Method:
     averaged: bool = True  # the loss is the records' mean, and not their sum
 
 
+class _WithoutNoise(TorchDispatchMode):
+    """A mode in which dropout keeps everything and Gaussian noise is constant."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kind, kwargs = func.overloadpacket, kwargs or {}
+        if kind is aten.native_dropout:
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        if kind in (aten.bernoulli_, aten.normal_):
+            return args[0].fill_(1)
+        if kind in (aten.bernoulli, aten.randn_like):
+            return torch.ones_like(args[0])
+        return func(*args, **kwargs)
+
+
 def choose_method(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Method:
     """Compare the batched clipped sum with autograd on one record at a time, at random weights.
 
@@ -40,15 +54,15 @@ def choose_method(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor)
     start_training(model, frozen_layers(model))
     torch_models.check(model)
     if not len(inputs):
-        inputs, targets = dummy(inputs), _made_up_targets(targets)
+        inputs, targets = _made_up(inputs), _made_up_targets(targets)
     rows = torch.linspace(0, len(inputs) - 1, DUMMY_ROWS).long()
     inputs, targets = inputs[rows], targets[rows]
-    padded = _padded(dummy(inputs)), _made_up_targets(targets)
+    padded = _padded(_made_up(inputs)), _made_up_targets(targets)
     with preserved(model, loss), seeded(inputs.device):
         _randomise(model)
-        trials = [_try(model, loss, inputs, targets)]
+        trials = [_trial(model, loss, inputs, targets)]
         try:
-            trials.append(_try(model, loss, *padded))
+            trials.append(_trial(model, loss, *padded))
         except RefusedError:
             raise
         except Exception:  # not every model can take such records
@@ -60,9 +74,9 @@ def choose_method(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor)
     )
 
 
-def _try(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Method | None:
-    """Return None if these records have no finite gradient, and so show nothing."""
-    with WithoutNoise():
+def _trial(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Method | None:
+    """Return the method that suits these records, or None if they have no finite gradient."""
+    with _WithoutNoise():
         with preserved(model), torch.no_grad():
             outputs = model(inputs.clone())
         if not isinstance(outputs, Tensor) or outputs.shape[:1] != inputs.shape[:1]:
@@ -76,12 +90,11 @@ def _try(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Metho
         if not any(gradient.any() for gradient in expected.values()):
             return None
         try:
-            batched = batched and _agree(
-                clipped_sum(model, loss, inputs, targets, TRIAL_CLIP), expected
-            )
+            if batched:
+                batched = _agree(clipped_sum(model, loss, inputs, targets, TRIAL_CLIP), expected)
         except Exception:
             batched = False
-        batched = batched and not mixes_samples(model, inputs, OUTLIER)
+        batched = batched and not mixes_samples(model, inputs, OUTLIER_SCALE)
     return Method(batched, averaged)
 
 
@@ -95,64 +108,8 @@ def _agree(found: Sums, expected: Sums) -> bool:
     )
 
 
-def _is_averaged(loss: Loss, outputs: Tensor, targets: Tensor) -> bool:
-    """Tell a mean of the records' own losses from their sum, and refuse any other loss."""
-    if outputs.ndim == 2 and targets.ndim == 1 and not targets.is_floating_point():
-        # Every class takes part, since each may have a weight of its own.
-        classes = torch.arange(min(outputs.shape[1], MAX_TRIAL_CLASSES)).to(targets)
-        targets = torch.cat([targets, classes])
-        outputs = outputs[torch.arange(len(targets)) % len(outputs)]
-
-    def slope(rows: slice) -> Tensor:
-        leaf = outputs[rows].detach().requires_grad_()
-        with preserved(loss):
-            value, _ = clipping.of_record(loss, leaf.clone(), targets[rows].clone())
-            return widened(torch.autograd.grad(value, leaf, materialize_grads=True)[0])
-
-    apart = torch.cat([slope(slice(row, row + 1)) for row in range(len(targets))])
-    together = slope(slice(None))
-    finite = apart.isfinite() & together.isfinite()
-    apart, together = apart[finite], together[finite]
-    allowed = max(1e-3, 4 * torch.finfo(outputs.dtype).eps) * apart.norm()
-    for averaged, factor in ((True, len(targets)), (False, 1)):
-        if (factor * together - apart).norm() <= allowed:
-            return averaged
-    raise RefusedError(
-        "its loss of a batch is neither the mean nor the sum of each record's own loss, "
-        "so it cannot be clipped record by record"
-    )
-
-
-def _randomise(model: nn.Module) -> None:
-    """Weights of zero, as in a new head, would hide all that comes before them."""
-    for parameter in model.parameters():
-        if parameter.is_floating_point() and (parameter.requires_grad or not parameter.any()):
-            fan_in = parameter.shape[1:].numel() if parameter.ndim > 1 else 16
-            parameter.data.add_(torch.randn_like(parameter), alpha=0.5 / max(fan_in, 1) ** 0.5)
-
-
-def _made_up_targets(targets: Tensor) -> Tensor:
-    made_up = dummy(targets)
-    return made_up / 2 if targets.is_floating_point() else made_up
-
-
-def _padded(inputs: Tensor) -> Tensor:
-    """Return sequences that end in zeros, in no order of length."""
-    inputs = inputs if inputs.is_floating_point() else torch.ones_like(inputs)
-    if inputs.ndim > 1:
-        for row, share in zip(inputs, (0.5, 0.25, 1, 0.75), strict=True):
-            row[max(1, int(share * len(row))) :] = 0
-    return inputs
-
-
-def dummy(inputs: Tensor) -> Tensor:
-    """A small batch of this shape and type, with nothing of the data in it."""
-    shape = (DUMMY_ROWS, *inputs.shape[1:])
-    return torch.arange(math.prod(shape)).sin().abs().mul(1.9).reshape(shape).to(inputs)
-
-
 def mixes_samples(model: nn.Module, inputs: Tensor, scale: float = 3.0) -> bool:
-    """Whether one sample's output depends on the others, which clipping cannot bound.
+    """Tell whether one sample's output depends on the others, which clipping cannot bound.
 
     The others are replaced by copies of it, and by themselves times `scale` and `-scale`.
     """
@@ -178,15 +135,57 @@ def mixes_samples(model: nn.Module, inputs: Tensor, scale: float = 3.0) -> bool:
     return False
 
 
-class WithoutNoise(TorchDispatchMode):
-    """Makes dropout keep everything and Gaussian noise constant, in a batch of any size."""
+def _is_averaged(loss: Loss, outputs: Tensor, targets: Tensor) -> bool:
+    """Tell a mean of the records' own losses from their sum, and refuse any other loss."""
+    if outputs.ndim == 2 and targets.ndim == 1 and not targets.is_floating_point():
+        # Every class takes part, since each may have a weight of its own.
+        classes = torch.arange(min(outputs.shape[1], MAX_TRIAL_CLASSES)).to(targets)
+        targets = torch.cat([targets, classes])
+        outputs = outputs[torch.arange(len(targets)) % len(outputs)]
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kind, kwargs = func.overloadpacket, kwargs or {}
-        if kind is aten.native_dropout:
-            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
-        if kind in (aten.bernoulli_, aten.normal_):
-            return args[0].fill_(1)
-        if kind in (aten.bernoulli, aten.randn_like):
-            return torch.ones_like(args[0])
-        return func(*args, **kwargs)
+    def slope(rows: slice) -> Tensor:
+        leaf = outputs[rows].detach().requires_grad_()
+        with preserved(loss):
+            value, _ = clipping.record_loss(loss, leaf.clone(), targets[rows].clone())
+            return widened(torch.autograd.grad(value, leaf, materialize_grads=True)[0])
+
+    apart = torch.cat([slope(slice(row, row + 1)) for row in range(len(targets))])
+    together = slope(slice(None))
+    finite = apart.isfinite() & together.isfinite()
+    apart, together = apart[finite], together[finite]
+    allowed = max(1e-3, 4 * torch.finfo(outputs.dtype).eps) * apart.norm()
+    for averaged, factor in ((True, len(targets)), (False, 1)):
+        if (factor * together - apart).norm() <= allowed:
+            return averaged
+    raise RefusedError(
+        "its loss of a batch is neither the mean nor the sum of each record's own loss, "
+        "so it cannot be clipped record by record"
+    )
+
+
+def _randomise(model: nn.Module) -> None:
+    """Perturb the weights, since zeros, as in a new head, would hide all layers before them."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and (parameter.requires_grad or not parameter.any()):
+            fan_in = parameter.shape[1:].numel() if parameter.ndim > 1 else 16
+            parameter.data.add_(torch.randn_like(parameter), alpha=0.5 / max(fan_in, 1) ** 0.5)
+
+
+def _made_up(inputs: Tensor) -> Tensor:
+    """Return a small batch of this shape and type, with nothing of the data in it."""
+    shape = (DUMMY_ROWS, *inputs.shape[1:])
+    return torch.arange(math.prod(shape)).sin().abs().mul(1.9).reshape(shape).to(inputs)
+
+
+def _made_up_targets(targets: Tensor) -> Tensor:
+    made_up = _made_up(targets)
+    return made_up / 2 if targets.is_floating_point() else made_up
+
+
+def _padded(inputs: Tensor) -> Tensor:
+    """Return sequences that end in zeros, in no order of length."""
+    inputs = inputs if inputs.is_floating_point() else torch.ones_like(inputs)
+    if inputs.ndim > 1:
+        for row, share in zip(inputs, (0.5, 0.25, 1, 0.75), strict=True):
+            row[max(1, int(share * len(row))) :] = 0
+    return inputs

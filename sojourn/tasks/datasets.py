@@ -5,7 +5,6 @@ import gzip
 import math
 import pickle
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +31,9 @@ FASHION_FILES = {
 FASHION_PIXELS = (0.286, 0.353)  # mean and deviation
 EMNIST_PIXELS = (0.175, 0.333)
 OTHER_PIXELS = (0.5, 0.25)  # not measured on the data, which may be private
+CIFAR_TRAIN_BATCHES = [f"data_batch_{number}" for number in range(1, 6)]
+_CIFAR_SHAPE = (-1, 3, 32, 32)
+_IDX_MAGIC = b"\0\0\x08"
 TEST_SHARE = 1 / 6  # of data that comes without a test set
 
 Pair = tuple[NDArray[Any], NDArray[Any]]  # inputs and targets
@@ -49,9 +51,9 @@ class Splits:
 def splits_of(
     train: Pair, test: Pair | None, source: Path, pixels: tuple[float, float] = OTHER_PIXELS
 ) -> Splits:
-    """Targets that are not floating-point are labels, and are numbered in sorted order."""
-    check_pairs(pairs := [pair for pair in (train, test) if pair], source)
-    pairs = [_for_training(pair, source) for pair in pairs]
+    """Check and convert the data. Targets other than floats are labels, numbered in order."""
+    check_pairs(train, test, source)
+    pairs = [_for_training(pair, source) for pair in (train, test) if pair]
     if len({(inputs.shape[1:], targets.shape[1:]) for inputs, targets in pairs}) > 1:
         raise InputError(f"The training and test data of {source} differ in shape.")
     outputs = math.prod(pairs[0][1].shape[1:])
@@ -70,17 +72,15 @@ def splits_of(
     return Splits(parts[0], parts[1], outputs)
 
 
-def check_pairs(pairs: Sequence[Pair], source: Path) -> None:
-    for inputs, targets in pairs:
+def check_pairs(train: Pair, test: Pair | None, source: Path) -> None:
+    for inputs, targets in filter(None, (train, test)):
         if not (inputs.ndim and targets.ndim) or len(inputs) != len(targets) or not len(inputs):
             raise InputError(
                 f"{source} has inputs of {inputs.shape} for targets of {targets.shape}."
             )
         if inputs.dtype.kind not in "fiub":
             raise InputError(f"The inputs in {source} are {inputs.dtype}, and not numbers.")
-        if any(
-            each.dtype.kind == "f" and not np.isfinite(each).all() for each in (inputs, targets)
-        ):
+        if not all(np.isfinite(part).all() for part in (inputs, targets) if part.dtype.kind == "f"):
             raise InputError(f"{source} holds NaN or infinity.")
 
 
@@ -124,9 +124,9 @@ def emnist(settings: TaskSettings) -> Splits:
 
 def cifar10(settings: TaskSettings) -> Splits:
     folder = _given_folder(settings, "CIFAR-10 archive")
-    return splits_of(
-        _read_cifar(folder, CIFAR_TRAIN_BATCHES), _read_cifar(folder, ["test_batch"]), folder
-    )
+    images, labels = zip(*(_cifar_batch(folder, name) for name in CIFAR_TRAIN_BATCHES), strict=True)
+    train = np.concatenate(images), np.concatenate(labels)
+    return splits_of(train, _cifar_batch(folder, "test_batch"), folder)
 
 
 def _fashion(folder: Path) -> Splits:
@@ -159,42 +159,31 @@ def _download_fashion() -> Path:
     return folder
 
 
-_BYTES_MAGIC = b"\0\0\x08"
-
-
 def read_idx(folder: Path, name: str) -> NDArray[np.uint8]:
-    """The file `name` or `name.gz`."""
+    """Read the file `name` or `name.gz`, in the IDX format of MNIST and its relatives."""
     path = folder / name if (folder / name).is_file() else folder / f"{name}.gz"
     try:
-        raw = path.read_bytes()
-        return _parse_idx(gzip.decompress(raw) if path.suffix == ".gz" else raw)
+        raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        if len(raw) < 4 or not raw.startswith(_IDX_MAGIC):
+            raise ValueError("it is not an IDX file of bytes")
+        shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4).tolist()
+        values = np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3])
+        if len(values) != math.prod(shape):
+            raise ValueError(f"it promises {math.prod(shape)} values and holds {len(values)}")
+        return values.reshape(shape)
     except FileNotFoundError:
         raise InputError(f"{folder} has neither {name} nor {name}.gz. Check task.path.") from None
     except (OSError, EOFError, zlib.error, ValueError) as error:
         raise InputError(f"{path} is damaged: {error}.") from None
 
 
-def _parse_idx(raw: bytes) -> NDArray[np.uint8]:
-    if len(raw) < 4 or not raw.startswith(_BYTES_MAGIC):
-        raise ValueError("it is not an IDX file of bytes")
-    shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4).tolist()
-    values = np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3])
-    if len(values) != math.prod(shape):
-        raise ValueError(f"it promises {math.prod(shape)} values and holds {len(values)}")
-    return values.reshape(shape)
-
-
 def write_idx(path: Path, values: NDArray[np.uint8]) -> None:
-    header = _BYTES_MAGIC + bytes([values.ndim]) + np.array(values.shape, ">u4").tobytes()
+    header = _IDX_MAGIC + bytes([values.ndim]) + np.array(values.shape, ">u4").tobytes()
     path.write_bytes(gzip.compress(header + values.tobytes(), mtime=0))
 
 
-CIFAR_TRAIN_BATCHES = [f"data_batch_{number}" for number in range(1, 6)]
-_CIFAR_SHAPE = (-1, 3, 32, 32)
-
-
 class _ArraysOnly(pickle.Unpickler):
-    """A pickle may run any code. This one can only build NumPy arrays."""
+    """An unpickler that can only build NumPy arrays, since a pickle may run any code."""
 
     def find_class(self, module: str, name: str) -> Any:
         allowed = {"_reconstruct": _reconstruct, "ndarray": np.ndarray, "dtype": np.dtype}
@@ -205,18 +194,10 @@ class _ArraysOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}")
 
 
-def _read_cifar(folder: Path, names: list[str]) -> tuple[NDArray[Any], NDArray[Any]]:
-    images, labels = zip(*(_cifar_batch(folder, name) for name in names), strict=True)
-    return np.concatenate(images), np.concatenate(labels)
-
-
-def _cifar_batch(folder: Path, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
-    places = (
-        f"{name}.bin",
-        name,
-        f"cifar-10-batches-bin/{name}.bin",
-        f"cifar-10-batches-py/{name}",
-    )
+def _cifar_batch(folder: Path, name: str) -> Pair:
+    """Read one batch file of CIFAR-10, in the binary or the Python version."""
+    places = [f"{name}.bin", name]
+    places += [f"cifar-10-batches-bin/{name}.bin", f"cifar-10-batches-py/{name}"]
     path = next((folder / place for place in places if (folder / place).is_file()), None)
     if path is None:
         raise InputError(f"{folder} has no {name}. Set task.path to the unpacked CIFAR-10 archive.")

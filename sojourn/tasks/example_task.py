@@ -14,9 +14,9 @@ def build(config: Config) -> Task:
     """Data is a pair of inputs and targets, or any torch Dataset that gives such pairs."""
     sample = fashion_mnist_sample(config.task)
     images, labels = sample.train.tensors()
-    owners = config.fleet.size
+    size = config.fleet.size
     return Task(
         model=model,
-        vehicles=[(images[owner::owners], labels[owner::owners]) for owner in range(owners)],
+        vehicles=[(images[index::size], labels[index::size]) for index in range(size)],
         test=sample.test.tensors(),
     )

@@ -1,4 +1,4 @@
-"""From `task.name` to a Task."""
+"""The factory that makes a Task from `task.name`, and shares its data out among the vehicles."""
 
 import inspect
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from sojourn.config import Config, plugins, recipes, registry
 from sojourn.errors import InputError
 from sojourn.numerics import Ints, stream
 from sojourn.tasks import datasets, models, partition, user_files
+from sojourn.tasks.prepared import blamed
 from sojourn.tasks.task import Rows, Task
 
 
@@ -31,7 +32,7 @@ def load(config: Config) -> Task:
 
 @dataclass(frozen=True)
 class SharedOut(Task):
-    """A task that we made from one data set, with what its user should know about that."""
+    """A task that was made by partitioning one data set, with notices for its user."""
 
     notices: Sequence[str] = ()
 
@@ -83,13 +84,9 @@ def _users_task(config: Config) -> Task:
     if config.task.model:
         raise InputError(f"task.model does not apply to {name}, which brings its own model.")
     task = registry.resolve("task.name", name)
-    try:
-        if callable(task):
+    if callable(task):
+        with blamed(f"task.name: {name} failed"):
             task = task(config) if inspect.signature(task).parameters else task()
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"task.name: {name} failed: {plugins.describe(error)}") from error
     if not isinstance(task, Task):
         raise InputError(f"task.name: {name} gives a {type(task).__name__}, not a sojourn.Task.")
     return task

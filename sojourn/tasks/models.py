@@ -15,6 +15,7 @@ from sojourn.tasks.task import Examples
 
 Shape = tuple[int, ...]  # of one input; for images: channels, height, width
 MIN_IMAGE_SIDE = 12
+LENET_FLOPS = 833_040  # forward, on one 28 × 28 image
 
 
 def lenet(shape: Shape, classes: int) -> nn.Module:
@@ -38,7 +39,7 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
 
 
 def resnet18(shape: Shape, classes: int) -> nn.Module:
-    """With the 3 × 3 stem that small images need."""
+    """ResNet-18, with the 3 × 3 stem that small images need."""
     layers: list[nn.Module] = [*_normalised(shape[0], 64, 3, 1), nn.ReLU()]
     for before, after in ((64, 64), (64, 128), (128, 256), (256, 512)):
         layers += [_Residual(before, after), _Residual(after, after)]
@@ -94,6 +95,17 @@ def build(name: str, shape: Shape, classes: int) -> nn.Module:
     return MODELS[name](shape, classes)
 
 
+def relative_to_lenet(model: nn.Module, data: Examples) -> float:
+    """Return the model's FLOPs over LeNet's, which scales its virtual compute time."""
+    inputs, _ = data.batch(np.zeros(1, np.int64))
+    model.eval()
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(inputs)
+    # The counter misses some layers, such as fused LSTMs; each weight is used at least once.
+    min_flops = 2 * sum(parameter.numel() for parameter in model.parameters())
+    return float(max(counter.get_total_flops(), min_flops) / LENET_FLOPS)
+
+
 class _EdgeEnergy(nn.Module):
     """The local strength of edges in each direction, and the local brightness."""
 
@@ -110,7 +122,7 @@ class _EdgeEnergy(nn.Module):
         angles = torch.arange(self.DIRECTIONS)[:, None, None] * math.pi / self.DIRECTIONS
         phase = self.FREQUENCY * (x * angles.cos() + y * angles.sin())
         waves = torch.cat([phase.cos(), phase.sin()])
-        # Less their mean, so that a flat patch gives nothing.
+        # Their mean is taken off, so that a flat patch gives nothing.
         waves = waves - (waves * window).sum(dim=(1, 2), keepdim=True) / window.sum()
         filters = (waves * window)[:, None].repeat(1, channels, 1, 1) / channels
         self.filters = nn.Buffer(filters, persistent=False)
@@ -153,16 +165,3 @@ def _head(*widths: int) -> list[nn.Module]:
     for before, after in itertools.pairwise(widths):
         layers += [nn.Linear(before, after), nn.ReLU()]
     return layers[:-1]
-
-
-LENET_FLOPS = 833_040  # forward, on one 28 × 28 image
-
-
-def relative_to_lenet(model: nn.Module, data: Examples) -> float:
-    inputs, _ = data.batch(np.zeros(1, np.int64))
-    model.eval()
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        model(inputs)
-    # The counter misses some layers, such as fused LSTMs; each weight is used at least once.
-    least_flops = 2 * sum(parameter.numel() for parameter in model.parameters())
-    return float(max(counter.get_total_flops(), least_flops) / LENET_FLOPS)

@@ -19,7 +19,7 @@ def iid(examples: int, vehicles: int, random: np.random.Generator) -> list[Ints]
 
 
 def groups_of(targets: NDArray[Any], reference: NDArray[Any]) -> Ints:
-    """Labels as they are; numbers to predict by their decile among the reference's."""
+    """Group labels by themselves, and numbers to predict by their decile in `reference`."""
     if targets.dtype.kind != "f":
         return targets
     first, known = (each.reshape(len(each), -1)[:, 0] for each in (targets, reference))
@@ -27,41 +27,41 @@ def groups_of(targets: NDArray[Any], reference: NDArray[Any]) -> Ints:
 
 
 def dirichlet(labels: Ints, vehicles: int, alpha: float, random: np.random.Generator) -> list[Ints]:
-    """Each label is shared out in Dirichlet proportions, so amounts differ as well as labels."""
-    owner = np.empty(len(labels), np.int64)
+    """Share each label out in Dirichlet proportions, so that amounts differ as well as labels."""
+    holder = np.empty(len(labels), np.int64)
     for label in np.unique(labels):
         rows = random.permutation(np.flatnonzero(labels == label))
         counts = random.multinomial(len(rows), random.dirichlet(np.full(vehicles, alpha)))
-        owner[rows] = np.repeat(np.arange(vehicles), counts)
+        holder[rows] = np.repeat(np.arange(vehicles), counts)
 
-    # A vehicle left with next to nothing is topped up from those with more than the least.
-    least = min(MIN_EXAMPLES, len(labels) // vehicles)
-    sizes = np.bincount(owner, minlength=vehicles)
-    by_owner = np.lexsort((random.random(len(owner)), owner))
-    rank = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    takers = np.repeat(np.arange(vehicles), np.maximum(least - sizes, 0))
-    owner[random.choice(by_owner[rank >= least], len(takers), replace=False)] = takers
-    return _shares(owner, vehicles)
+    # A vehicle left with next to nothing is topped up from those with more than the minimum.
+    minimum = min(MIN_EXAMPLES, len(labels) // vehicles)
+    sizes = np.bincount(holder, minlength=vehicles)
+    by_holder = np.lexsort((random.random(len(holder)), holder))
+    rank = np.arange(len(holder)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    takers = np.repeat(np.arange(vehicles), np.maximum(minimum - sizes, 0))
+    holder[random.choice(by_holder[rank >= minimum], len(takers), replace=False)] = takers
+    return _shares(holder, vehicles)
 
 
 def by_record(groups: Ints, draws: Floats, proportions: Floats) -> list[Ints]:
-    """Each record's holder follows from its own draw, so no record's depends on another record.
+    """Choose each record's vehicle by that record's own draw, whatever the other records are.
 
     `proportions` has a row for each group and a column for each vehicle. A vehicle may get nothing.
     """
-    owner = np.empty(len(groups), np.int64)
+    holder = np.empty(len(groups), np.int64)
     for group, edges in enumerate(proportions.cumsum(axis=1)[:, :-1]):
-        owner[groups == group] = np.searchsorted(edges, draws[groups == group], side="right")
-    return _shares(owner, proportions.shape[1])
+        holder[groups == group] = np.searchsorted(edges, draws[groups == group], side="right")
+    return _shares(holder, proportions.shape[1])
 
 
-def _shares(owner: Ints, vehicles: int) -> list[Ints]:
-    ends = np.cumsum(np.bincount(owner, minlength=vehicles))
-    return np.split(np.argsort(owner, kind="stable"), ends[:-1])
+def _shares(holder: Ints, vehicles: int) -> list[Ints]:
+    ends = np.cumsum(np.bincount(holder, minlength=vehicles))
+    return np.split(np.argsort(holder, kind="stable"), ends[:-1])
 
 
 def uniforms(pair: Pair, purpose: str) -> Floats:
-    """A number in [0, 1) for each row, from its contents. Equal rows get different numbers."""
+    """Hash each row to a number in [0, 1). Equal rows get different numbers."""
     seen: Counter[bytes] = Counter()
     words = bytearray()
     for inputs, target in zip(*pair, strict=True):
@@ -72,13 +72,13 @@ def uniforms(pair: Pair, purpose: str) -> Floats:
 
 
 def evenness(counts: Floats | Ints) -> Floats:
-    """Each row's entropy as a share of the largest: 0 for one label, 1 for all alike."""
+    """Return each row's normalised entropy: 0 for a single label, and 1 for equal counts."""
     shares = np.maximum(counts, 1e-12)
     shares = shares / shares.sum(axis=-1, keepdims=True)
     return np.asarray(-(shares * np.log(shares)).sum(axis=-1) / np.log(max(counts.shape[-1], 2)))
 
 
 def log_prior(counts: Floats | Ints) -> Floats:
-    """Smoothed, so that a label that a vehicle lacks is rare and not impossible."""
+    """Return the labels' log shares, smoothed so that a missing one is rare and not impossible."""
     smoothed = counts + 1.0
     return np.asarray(np.log(smoothed / smoothed.sum()))

@@ -3,8 +3,7 @@
 import logging
 import math
 import os
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -26,11 +25,19 @@ from sojourn.tasks.task import CPU, Data, Examples, Measure, Task, as_examples
 if TYPE_CHECKING:
     from sojourn.privacy.verification import Method
 
+EVALUATION_BATCH = 250  # small enough to stay in the processor's cache
+MAX_MEMORY_SHARE = 0.5  # for the outputs, since a measure needs room to work in
+_CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
+_PLAIN_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCEWithLogitsLoss)
+
 log = logging.getLogger("flwr.sojourn")
 
 
 class PreparedTask:
-    """With `private`, the vehicles' records shape nothing, and no single one can stop the start."""
+    """A Task whose model is built and is known to fit its data.
+
+    If it is `private`, the vehicles' records shape nothing, and no single one can stop the start.
+    """
 
     def __init__(self, task: Task, seed: int, private: bool = False) -> None:
         self._private = private
@@ -48,13 +55,13 @@ class PreparedTask:
         self.optimizer = task.optimizer
         self.trial_data = self.test if private else self.vehicles[0]
         trial_name = "the test set" if private else "vehicle 0"
-        with _blamed("The task cannot make its model"), torch.random.fork_rng(devices=[]):
+        with blamed("The task cannot make its model"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self.model = task.model()
             self.frozen = frozen_layers(self.model)
             self.model.eval()
             # Lazy layers draw their weights on the first call, which must be seeded too.
-            with _blamed(f"The model does not fit the data of {trial_name}"), torch.no_grad():
+            with blamed(f"The model does not fit the data of {trial_name}"), torch.no_grad():
                 inputs, targets = self.trial_data.batch(np.zeros(2, np.int64))
                 outputs = self.model(inputs)
             to_arrays(self.model)
@@ -73,12 +80,12 @@ class PreparedTask:
         start_training(self.model, self.frozen)
 
     def move_measures(self, device: torch.device) -> None:
-        self.loss = moved(self.loss, device)
-        self.metrics = {name: moved(each, device) for name, each in self.metrics.items()}
+        self.loss = _moved(self.loss, device)
+        self.metrics = {name: _moved(each, device) for name, each in self.metrics.items()}
 
     @cached_property
     def label_counts(self) -> Ints | None:
-        """A row per vehicle."""
+        """The true count of each label, with a row for each vehicle."""
         if self.classes is None:
             return None
         count = self._count_usable_labels if self._private else self._count_labels
@@ -86,19 +93,32 @@ class PreparedTask:
 
     @cached_property
     def public_counts(self) -> Ints:
-        """Of the labels in the validation data. Without any, all are taken to be as common."""
-        return (
-            self._count_labels(self.validation)
-            if self.validation
-            else np.zeros(self.classes or 0, np.int64)
-        )
+        """The count of each label in the validation data, or zeros if there is no such data."""
+        if not self.validation:
+            return np.zeros(self.classes or 0, np.int64)
+        return self._count_labels(self.validation)
 
+    @torch.no_grad()
     def evaluate(
         self, data: Examples, device: torch.device, most: float = math.inf
     ) -> dict[str, float]:
+        """Return the loss and the metrics on the data, or on its first `most` examples."""
         self.move_measures(device)
-        measures = {"loss": self.loss, **self.metrics}
-        return scores(self.model.eval(), measures, data, device, most)
+        model, measures = self.model.eval(), {"loss": self.loss, **self.metrics}
+        count = int(min(len(data), most))
+        batches = np.split(np.arange(count), range(EVALUATION_BATCH, count, EVALUATION_BATCH))
+        if not all(map(_is_mean, measures.values())):
+            outputs, targets = _all_outputs(model, data, batches, device)
+            return {name: float(measure(outputs, targets)) for name, measure in measures.items()}
+        sums, weights = dict.fromkeys(measures, 0.0), dict.fromkeys(measures, 0.0)
+        for rows in batches:
+            inputs, targets = data.batch(rows, device)
+            outputs = model(inputs)
+            for name, measure in measures.items():
+                if weight := _denominator(measure, targets):
+                    sums[name] += float(measure(outputs, targets)) * weight
+                    weights[name] += weight
+        return {name: sums[name] / (weights[name] or math.nan) for name in measures}
 
     def _try_out(self) -> None:
         named = {f"vehicle {index}": data for index, data in enumerate(self.vehicles)}
@@ -106,7 +126,7 @@ class PreparedTask:
         public |= {"the validation set": self.validation} if self.validation else {}
         tried: set[Any] = set()
         for name, data in (named | public).items():
-            with _blamed(f"The model does not fit the data of {name}"):
+            with blamed(f"The model does not fit the data of {name}"):
                 if self._private and name not in public:
                     self._try_any_record(data, tried)
                     continue
@@ -116,11 +136,11 @@ class PreparedTask:
         # On all of the data, since a metric such as the AUC may fail on a part of it.
         if any(measure is not accuracy for measure in self.metrics.values()):
             for name, data in public.items():
-                with _blamed(f"The metrics cannot be taken on {name}"), preserved(self.model):
+                with blamed(f"The metrics cannot be taken on {name}"), preserved(self.model):
                     self.evaluate(data, CPU)
         self.model.zero_grad()
         if self.optimizer:
-            with _blamed("The task cannot make its optimizer"):
+            with blamed("The task cannot make its optimizer"):
                 self.optimizer([p for p in self.model.parameters() if p.requires_grad])
 
     def _try_any_record(self, data: Examples, tried: set[Any]) -> None:
@@ -174,26 +194,21 @@ def _readable_labels(data: Examples) -> list[int]:
 
 
 def _checked(data: Data, name: str, may_be_empty: bool = False) -> Examples:
-    with _blamed(f"The data of {name} cannot be used"):
+    with blamed(f"The data of {name} cannot be used"):
         if not len(examples := as_examples(data)) and not may_be_empty:
             raise ValueError("it is empty")
         return examples
 
 
 @contextmanager
-def _blamed(what: str) -> Iterator[None]:
+def blamed(what: str) -> Iterator[None]:
+    """Turn an error in a user's code into an InputError that begins with `what`."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"{what}: {describe(error)}") from error
-
-
-BATCH = 250  # small enough to stay in the processor's cache
-MAX_MEMORY_SHARE = 0.5  # for the outputs, since a measure needs room to work in
-_CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
-_PLAIN_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCEWithLogitsLoss)
 
 
 def accuracy(outputs: Tensor, targets: Tensor) -> float:
@@ -205,14 +220,14 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     return functional.mse_loss(outputs.reshape(targets.shape), targets)
 
 
-def is_mean(measure: Any) -> bool:
-    """Whether it is known to be a mean, which can be taken without keeping any outputs."""
+def _is_mean(measure: Any) -> bool:
+    """Tell whether a measure is known to be a mean, which needs no outputs to be kept."""
     if type(measure) in _CLASS_LOSSES + _PLAIN_LOSSES:
         return bool(measure.reduction == "mean")
     return measure in (accuracy, squared_error, functional.cross_entropy, functional.mse_loss)
 
 
-def moved(measure: Any, device: torch.device) -> Any:
+def _moved(measure: Any, device: torch.device) -> Any:
     """Return the measure with its tensors, such as class weights, on the device."""
     if isinstance(measure, nn.Module):
         return measure.to(device)
@@ -220,43 +235,8 @@ def moved(measure: Any, device: torch.device) -> Any:
         args, keywords = tree_map_only(
             Tensor, lambda tensor: tensor.to(device), (measure.args, measure.keywords)
         )
-        return partial(moved(measure.func, device), *args, **keywords)
+        return partial(_moved(measure.func, device), *args, **keywords)
     return measure
-
-
-@torch.no_grad()
-def scores(
-    model: nn.Module,
-    measures: Mapping[str, Measure],
-    data: Examples,
-    device: torch.device,
-    most: float = math.inf,
-) -> dict[str, float]:
-    """Measure the model on the data, or on its first `most` examples."""
-    count = int(min(len(data), most))
-    batches = np.split(np.arange(count), range(BATCH, count, BATCH))
-    if all(map(is_mean, measures.values())):
-        return _means(model, measures, data, batches, device)
-    outputs, targets = _gathered(model, data, batches, device)
-    return {name: float(measure(outputs, targets)) for name, measure in measures.items()}
-
-
-def _means(
-    model: nn.Module,
-    measures: Mapping[str, Measure],
-    data: Examples,
-    batches: list[Any],
-    device: torch.device,
-) -> dict[str, float]:
-    totals, weights = defaultdict[str, float](float), defaultdict[str, float](float)
-    for rows in batches:
-        inputs, targets = data.batch(rows, device)
-        outputs = model(inputs)
-        for name, measure in measures.items():
-            if weight := _denominator(measure, targets):
-                totals[name] += float(measure(outputs, targets)) * weight
-                weights[name] += weight
-    return {name: totals[name] / weights[name] if weights[name] else math.nan for name in measures}
 
 
 def _denominator(measure: Any, targets: Tensor) -> float:
@@ -270,7 +250,7 @@ def _denominator(measure: Any, targets: Tensor) -> float:
     return float(weight[targets[counted].long()].float().sum())
 
 
-def _gathered(
+def _all_outputs(
     model: nn.Module, data: Examples, batches: list[Any], device: torch.device
 ) -> tuple[Any, Tensor]:
     """Return the outputs and targets of all batches, as if they had been one."""
@@ -283,15 +263,15 @@ def _gathered(
             break
         if not wholes and all(_has_rows(part, len(rows)) for part in parts):
             wholes = _room_for(parts, len(rows), count)
-        places = [
+        slices = [
             whole.unflatten(0, (count, -1))[rows[0] : rows[-1] + 1].flatten(0, 1)
             for whole in wholes
         ]
-        if [place.shape for place in places] != [getattr(part, "shape", None) for part in parts]:
+        if [piece.shape for piece in slices] != [getattr(part, "shape", None) for part in parts]:
             # Such outputs cannot be joined, so the model has to take all examples at once.
-            return _gathered(model, data, [np.arange(count)], device)
-        for place, part in zip(places, parts, strict=True):
-            place.copy_(part)
+            return _all_outputs(model, data, [np.arange(count)], device)
+        for piece, part in zip(slices, parts, strict=True):
+            piece.copy_(part)
     return tree_unflatten(wholes, structure)  # type: ignore[no-any-return]
 
 

@@ -1,10 +1,10 @@
 """A learning task, and one way to read its data, whatever holds it."""
 
 import hashlib
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,26 +13,27 @@ from torch import Tensor, nn, optim
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
 from sojourn.numerics import Ints
+from sojourn.privacy.torch_models import seeded
 
 CPU = torch.device("cpu")
+PROBED_RECORDS = 16  # read twice, to find out whether a Dataset is random
 
 
 class Examples(ABC):
+    """A data set from which any rows can be drawn as a batch of inputs and targets."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[Tensor, Tensor]: ...
 
-    def batches(self, size: int, device: torch.device = CPU) -> Iterator[tuple[Tensor, Tensor]]:
-        for start in range(0, len(self), size):
-            yield self.batch(np.arange(start, min(start + size, len(self))), device)
-
     def tensors(self) -> tuple[Tensor, Tensor]:
         return self.batch(np.arange(len(self)))
 
     def all_targets(self) -> Tensor:
-        return torch.cat([targets for _, targets in self.batches(256)])
+        rows = np.arange(len(self))
+        return torch.cat([self.batch(rows[at : at + 256])[1] for at in range(0, len(rows), 256)])
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def as_examples(data: Data) -> Examples:
 
 
 def as_tensor(values: Any) -> Tensor:
-    """NumPy's default is double precision, and a torch model's is single."""
+    """Convert to a tensor, and NumPy's double precision to the single that models use."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
@@ -104,16 +105,17 @@ Measure = Callable[[Tensor, Tensor], Tensor | float]  # of outputs and targets
 
 @dataclass(frozen=True)
 class Task:
-    """Data is a pair of inputs and targets, as tensors or arrays, or a Dataset of such pairs.
+    """What a fleet learns: a model, its data, and how it is trained and measured.
+
+    Data is a pair of inputs and targets, as tensors or arrays, or a Dataset of such pairs.
 
     model: makes a new model.
-    vehicles: each data owner's data. Their number is the fleet's size.
-    test: only ever reported on.
+    vehicles: each vehicle's data. The length is the fleet's size.
+    test: the data for reported scores, which decides nothing.
     validation: public data, which the server and DHM may decide on.
     loss: by default cross-entropy for class labels, and else the mean squared error.
-    optimizer: makes one from the parameters. By default, SGD with the `train` settings.
-    metrics: by name. Each is given the whole test set at once. By default,
-        `accuracy` for class labels.
+    optimizer: makes an optimizer from the parameters. By default, SGD with the `train` settings.
+    metrics: by name, each taken on the whole test set. By default, `accuracy` for class labels.
     """
 
     model: Callable[[], nn.Module]
@@ -125,9 +127,6 @@ class Task:
     metrics: Mapping[str, Measure] | None = None
 
 
-PROBED_RECORDS = 16
-
-
 def digest_tensors(tensors: Iterable[Tensor]) -> bytes:
     state = hashlib.sha256()
     for tensor in tensors:
@@ -137,6 +136,7 @@ def digest_tensors(tensors: Iterable[Tensor]) -> bytes:
 
 
 def digest_data(parts: Iterable[Examples]) -> bytes:
+    """Return a digest by which a resumed run notices that its data has changed."""
     state, shared = hashlib.sha256(), dict[tuple[int, int], bytes]()
     for part in parts:
         state.update(len(part).to_bytes(8))
@@ -150,13 +150,13 @@ def digest_data(parts: Iterable[Examples]) -> bytes:
 
 
 def _digest_dataset(data: Examples) -> bytes:
-    """Augmentation is seeded for the reading. What stays random even so is left out."""
-    probe = range(min(len(data), PROBED_RECORDS))
-    steady = [side for side in (0, 1) if _read(data, probe, [side]) == _read(data, probe, [side])]
-    return _read(data, range(len(data)), steady)
+    """Seed the augmentation, and leave out inputs or targets that stay random even so."""
+    probe = partial(_digest_rows, data, range(min(len(data), PROBED_RECORDS)))
+    steady = [side for side in (0, 1) if probe([side]) == probe([side])]
+    return _digest_rows(data, range(len(data)), steady)
 
 
-def _read(data: Examples, rows: range, sides: list[int]) -> bytes:
+def _digest_rows(data: Examples, rows: range, sides: list[int]) -> bytes:
     def tensors() -> Iterator[Tensor]:
         for row in rows:
             try:
@@ -165,13 +165,5 @@ def _read(data: Examples, rows: range, sides: list[int]) -> bytes:
                 continue
             yield from (record[side] for side in sides)
 
-    states = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(0)
-            np.random.seed(0)  # noqa: NPY002
-            torch.default_generator.manual_seed(0)
-            return digest_tensors(tensors())
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002
+    with seeded(CPU):
+        return digest_tensors(tensors())

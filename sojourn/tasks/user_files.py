@@ -28,15 +28,17 @@ _TARGET_WORDS = {"y", "labels", "targets", "target"}
 
 
 def load(settings: TaskSettings, is_private: bool) -> Splits:
-    """With `is_private`, all that decides the model's shape comes from the public rows."""
+    """Read the data. If it `is_private`, only its public rows decide the model's shape."""
     path = Path(settings.name)
     train, test = _read(path, settings)
-    division = divide(train, test, settings.validation, path) if is_private else None
+    division = _divide(train, test, settings.validation, path) if is_private else None
     if path.is_dir():
         shown = train[0][np.append(division.test, division.validation)] if division else train[0]
         if _is_grey(shown) and (not test or _is_grey(test[0])):
             train, test = (train[0][:, :1], train[1]), test and (test[0][:, :1], test[1])
-    return private_splits(train, test, division, path) if division else splits_of(train, test, path)
+    return (
+        _private_splits(train, test, division, path) if division else splits_of(train, test, path)
+    )
 
 
 def public_rows(config: Settings) -> dict[str, list[int]]:
@@ -46,7 +48,7 @@ def public_rows(config: Settings) -> dict[str, list[int]]:
     """
     task = load_settings(config).task
     path = Path(task.name)
-    division = divide(*_read(path, task), task.validation, path)
+    division = _divide(*_read(path, task), task.validation, path)
     return {"test": division.test.tolist(), "validation": division.validation.tolist()}
 
 
@@ -59,7 +61,7 @@ def _is_grey(images: NDArray[Any]) -> bool:
 
 
 def _npz(path: Path) -> tuple[Pair, Pair | None]:
-    """Arrays named `x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test`, or alike."""
+    """Read arrays named `x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test`, or alike."""
     try:
         with np.load(path) as file:
             arrays = {name: file[name] for name in file.files}
@@ -89,7 +91,7 @@ def _npz(path: Path) -> tuple[Pair, Pair | None]:
 
 
 def _image_folder(folder: Path, size: int) -> tuple[Pair, Pair | None]:
-    """A folder per class, either directly or under `train` and `test`."""
+    """Read a folder for each class, found directly or under `train` and `test`."""
     children = {child.name.lower(): child for child in _visible(folder)}
     train = children.get("train") or children.get("training")
     test = next((children[name] for name in TEST_FOLDERS if name in children), None)
@@ -132,7 +134,7 @@ def _channels_first(inputs: NDArray[Any]) -> NDArray[Any]:
     return inputs
 
 
-class Division(NamedTuple):
+class _Division(NamedTuple):
     """The numbers of the training rows that go to each use, counted from 0."""
 
     test: Ints  # none where the data comes with a test set
@@ -140,19 +142,19 @@ class Division(NamedTuple):
     private: Ints
 
 
-def divide(train: Pair, test: Pair | None, validation_share: float, source: Path) -> Division:
-    """No seed takes part, so that further runs make no further rows public."""
-    check_pairs([pair for pair in (train, test) if pair], source)
+def _divide(train: Pair, test: Pair | None, validation_share: float, source: Path) -> _Division:
+    """Assign each row to its use. No seed takes part, so further runs make no more rows public."""
+    check_pairs(train, test, source)
     draws, test_share = uniforms(train, "public"), 0.0 if test else TEST_SHARE
     use = np.digitize(draws, [test_share, test_share + (1 - test_share) * validation_share])
-    division = Division(*(np.flatnonzero(use == index) for index in range(3)))
+    division = _Division(*(np.flatnonzero(use == index) for index in range(3)))
     if not (test or len(division.test)) or not len(division.private):
         raise InputError(f"{source} has too few rows to be divided. Add rows, or a test set.")
     return division
 
 
-def private_splits(train: Pair, test: Pair | None, division: Division, source: Path) -> Splits:
-    """The kind of target and the classes are those of the public rows."""
+def _private_splits(train: Pair, test: Pair | None, division: _Division, source: Path) -> Splits:
+    """Split the data, and take the kind of target and the classes from the public rows alone."""
     inputs, targets = train
     notices = [_public_notice(division, source)]
     test = test or (inputs[division.test], targets[division.test])
@@ -182,7 +184,7 @@ def private_splits(train: Pair, test: Pair | None, division: Division, source: P
     )
 
 
-def _public_notice(division: Division, source: Path) -> str:
+def _public_notice(division: _Division, source: Path) -> str:
     parts = [] if len(division.test) else ["its test set"]
     parts += [
         f"{len(rows):,} rows as {use} data (rows {', '.join(map(str, rows[:3]))}, …)"

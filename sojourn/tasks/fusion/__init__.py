@@ -1,4 +1,4 @@
-"""Rewrites that make any model train faster, each kept only if it computes the same."""
+"""Kernel fusion and a faster memory layout for any model's convolutions."""
 
 import copy
 from collections.abc import Callable
@@ -12,7 +12,10 @@ Objective = Callable[[nn.Module], Tensor]
 
 
 def optimise_convolutions(model: nn.Module, objective: Objective, fuse: bool) -> None:
-    """`objective` is a model's loss on one batch. `fuse` suits plain training on a CPU."""
+    """Apply each rewrite that leaves `objective`, a loss on one batch, and its gradients alone.
+
+    fuse: also fuse convolutions with their pooling, which suits plain training on a CPU.
+    """
     if not any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
         return
     for rewrite in (_fuse_pooling, _store_channels_last) if fuse else (_store_channels_last,):

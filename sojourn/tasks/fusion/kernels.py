@@ -4,7 +4,8 @@ Forward, a window's four sums stay in registers. Backward, only each window's wi
 gradient, and after a ReLU only half of those, so an eighth of the dense work is left.
 
 Images are padded and channels-last, which makes each row of a filter's patch one run of
-memory. The loops are compiled for each layer's shape, and cached on disk.
+memory. Results and their gradients are channels-first. The loops are compiled for each layer's
+shape, and cached on disk.
 """
 
 from collections.abc import Callable
@@ -26,6 +27,59 @@ SPARE = 8  # runs are padded to a multiple of this, so images need as much room 
 _HAS_WIDE_REGISTERS = get_host_cpu_features().get("avx512f", False)
 
 
+class SimdVector(types.Type):  # type: ignore[misc]
+    """A short vector type for Numba, which on its own keeps no row of sums in a register."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(f"SimdVector({count})")
+        self.vector = ir.VectorType(ir.FloatType(), count)
+
+
+@register_model(SimdVector)
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: SimdVector) -> None:
+        super().__init__(manager, kind, kind.vector)
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, array: Any, at: Any, count: Any) -> Any:
+    """Load array[at:at + count] with no bounds check. The count must be a constant."""
+    simd = SimdVector(count.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, array, values, simd), align=4)
+
+    return simd(array, types.int64, count), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, at: Any, simd: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _address(context, builder, array, values, simd), align=4)
+
+    return types.void(array, types.int64, simd), generate
+
+
+@intrinsic
+def add_scaled(_: Any, total: Any, factor: Any, part: Any) -> Any:
+    """Return total + factor * part, where the factor is a scalar."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        index = ir.IntType(32)
+        first = builder.insert_element(total.vector(None), values[1], index(0))
+        spread = ir.VectorType(index, total.vector.count)(None)
+        factors = builder.shuffle_vector(first, first, spread)
+        scaled = builder.fmul(factors, values[2], flags=["contract"])
+        return builder.fadd(values[0], scaled, flags=["contract"])
+
+    return total(total, types.float32, part), generate
+
+
+def _address(context: Any, builder: Any, array: Any, values: Any, simd: SimdVector) -> Any:
+    data = context.make_array(array)(context, builder, values[0]).data
+    return builder.bitcast(builder.gep(data, [values[1]]), simd.vector.as_pointer())
+
+
 class Shape(NamedTuple):
     channels: int
     outputs: int
@@ -34,7 +88,7 @@ class Shape(NamedTuple):
 
     @property
     def simd_width(self) -> int:
-        """The outputs that are summed side by side."""
+        """The number of outputs that are summed side by side."""
         return 16 if self.outputs > 8 and _HAS_WIDE_REGISTERS else 8
 
     @property
@@ -48,7 +102,7 @@ class Shape(NamedTuple):
 
 @cache
 def forward(shape: Shape) -> Callable[[Singles, Singles, Singles, Singles, Corners], None]:
-    """Filters are (blocks, rows × run, SIMD width). The results are channels-first."""
+    """Compile the forward pass. Filters are (blocks, rows × run, SIMD width)."""
     channels, outputs, rows, _ = shape
     run, simd_width = shape.run, shape.simd_width
 
@@ -94,7 +148,7 @@ def forward(shape: Shape) -> Callable[[Singles, Singles, Singles, Singles, Corne
 
 @numba.njit(cache=True, inline="always")
 def _add_tap(sums: Any, image: Singles, at: int, right: int, down: int, tap: Any) -> Any:
-    """To a window's four sums. Unsigned indices spare Numba its check for negative ones."""
+    """Add one tap to a window's four sums. Unsigned indices skip Numba's check of the sign."""
     return (
         add_scaled(sums[0], image[np.uint64(at)], tap),
         add_scaled(sums[1], image[np.uint64(at + right)], tap),
@@ -117,7 +171,7 @@ def _pool(sums: Singles, best: Singles, corner: Corners) -> None:
 def backward(
     shape: Shape, to_images: bool
 ) -> Callable[[Singles, Corners, Singles, Singles, Singles, Singles], None]:
-    """Adds to the gradients. Filters are (outputs, rows, padded run); `back` is channels-first."""
+    """Compile the pass that adds to the gradients. Filters are (outputs, rows, padded run)."""
     channels, rows, run = shape.channels, shape.rows, shape.padded_run
 
     @numba.njit(cache=True, nogil=True)
@@ -154,54 +208,3 @@ def backward(
                             store(of_images, at, add_scaled(total, factor, taps))
 
     return propagate
-
-
-class SimdVector(types.Type):  # type: ignore[misc]
-    def __init__(self, count: int) -> None:
-        super().__init__(f"SimdVector({count})")
-        self.vector = ir.VectorType(ir.FloatType(), count)
-
-
-@register_model(SimdVector)
-class _Model(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: SimdVector) -> None:
-        super().__init__(manager, kind, kind.vector)
-
-
-@intrinsic(prefer_literal=True)
-def load(_: Any, array: Any, at: Any, count: Any) -> Any:
-    """array[at:at + count], unchecked. The count is a constant."""
-    simd = SimdVector(count.literal_value)
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, array, values, simd), align=4)
-
-    return simd(array, types.int64, count), generate
-
-
-@intrinsic
-def store(_: Any, array: Any, at: Any, simd: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, array, values, simd), align=4)
-
-    return types.void(array, types.int64, simd), generate
-
-
-@intrinsic
-def add_scaled(_: Any, total: Any, factor: Any, part: Any) -> Any:
-    """total + factor * part, for a single factor."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        index = ir.IntType(32)
-        first = builder.insert_element(total.vector(None), values[1], index(0))
-        spread = ir.VectorType(index, total.vector.count)(None)
-        factors = builder.shuffle_vector(first, first, spread)
-        scaled = builder.fmul(factors, values[2], flags=["contract"])
-        return builder.fadd(values[0], scaled, flags=["contract"])
-
-    return total(total, types.float32, part), generate
-
-
-def _address(context: Any, builder: Any, array: Any, values: Any, simd: SimdVector) -> Any:
-    data = context.make_array(array)(context, builder, values[0]).data
-    return builder.bitcast(builder.gep(data, [values[1]]), simd.vector.as_pointer())

@@ -32,7 +32,7 @@ def is_fusable(layer: nn.Module) -> bool:
 
 
 class Deferral:
-    """Stands in for a layer's `forward`."""
+    """A stand-in for a layer's `forward`, which puts the convolution off until its use is known."""
 
     def __init__(self, layer: nn.Conv2d) -> None:
         self.layer, self.was_fused = layer, False
@@ -132,10 +132,8 @@ class _PooledConvolution(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, back: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None, None]:
-        (shape, padded, inner, taps, corners), (to_images, _, to_bias, _) = (
-            ctx.kept,
-            ctx.needs_input_grad,
-        )
+        shape, padded, inner, taps, corners = ctx.kept
+        to_images, _, to_bias, _ = ctx.needs_input_grad
         filters, of_filters = np.zeros((2, *taps.shape[:2], shape.padded_run), np.float32)
         filters[..., : shape.run] = taps
         of_images = _zeros_with_room(padded.shape) if to_images else padded
@@ -143,10 +141,9 @@ class _PooledConvolution(torch.autograd.Function):
             back.contiguous().numpy(), corners, padded, filters, of_images, of_filters
         )
         of_weight = of_filters[..., : shape.run].reshape(*taps.shape[:2], -1, shape.channels)
+        of_inputs = torch.from_numpy(of_images[inner]).permute(0, 3, 1, 2)
         return (
-            torch.from_numpy(of_images[inner]).permute(0, 3, 1, 2).contiguous()
-            if to_images
-            else None,
+            of_inputs.contiguous() if to_images else None,
             torch.from_numpy(of_weight).permute(0, 3, 1, 2),
             back.sum((0, 2, 3)) if to_bias else None,
             None,

@@ -16,8 +16,11 @@ from sojourn.radio.episodes import Policy, Scenario
 from sojourn.radio.noma import Allocation
 
 FEATURES = 17
-HARMLESS_LEAK = 30.0  # about the interference that a unit hears in any case, over its noise
-TARGET_PACE = 0.05
+CHOICES = 3
+POWER_RANGE_DB = 30.0
+LEAN = 2.5  # of the ratio's logit
+HARMLESS_LEAK = 30.0  # about the interference that an RSU hears in any case, over its noise
+TARGET_UPDATE_RATE = 0.05
 
 
 @dataclass(frozen=True)
@@ -32,25 +35,65 @@ SIZES = {"small": Size(), "paper": Size(128, 64, 2, 0.99)}
 
 
 class Experience(NamedTuple):
-    """Episodes of single cells, as (episodes, slots, seats, ...). One more slot is seen."""
+    """Episodes of single cells, as (episodes, slots, seats, ...). `seen` has one more slot."""
 
     seen: Tensor
     choice: Tensor
     credit: Tensor
 
-    def after(self, earlier: "Experience | None", most: int) -> Self:
-        """A replay buffer of the latest episodes."""
+    def after(self, earlier: "Experience | None", max_episodes: int) -> Self:
+        """Append these episodes to a replay buffer, which keeps only the latest."""
         pairs = zip(earlier, self, strict=True) if earlier else zip(self)
-        return type(self)(*(torch.cat(pair)[-most:] for pair in pairs))
+        return type(self)(*(torch.cat(pair)[-max_episodes:] for pair in pairs))
+
+
+class Forecast(NamedTuple):
+    """An allocation, and what its RSU can expect of it, differentiable in the choices."""
+
+    channel: Tensor
+    power: Tensor
+    offload: Tensor
+    sinr: Tensor
+    local_s: Tensor
+    remote_s: Tensor
+
+    def allocation(self) -> noma.Allocation:
+        return noma.Allocation(*(part.detach().numpy() for part in self[:3]))
+
+
+def decode(seen: Tensor, choice: Tensor) -> Forecast:
+    """Turn three choices in [-1, 1] for each vehicle into NOMA groups, powers and offloading.
+
+    They are whether it sends (if positive), its power, and how far its offloading ratio leans from
+    the one at which vehicle and RSU would finish together. Senders are dealt to the sub-channels by
+    received power, so the first two also choose the groups.
+    """
+    column, (sending, level, lean) = seen.clamp(min=1e-3).unbind(-1), choice.unbind(-1)
+    sends = (seen[..., Seen.TASKS] > 0) & (sending > 0)
+    power = 10 ** ((level - 1) * POWER_RANGE_DB / 20)
+    received = column[Seen.SNR] / column[Seen.NOISE_RISE] * power * sends
+    channels = seen[..., Seen.CHANNELS].numpy().astype(np.int64)
+    channel = torch.from_numpy(noma.deal(received.detach().numpy(), sends.numpy(), channels))
+
+    mates = channel[..., None] == channel[..., None, :]
+    mates.diagonal(dim1=-2, dim2=-1).fill_(False)
+    left = torch.where(received[..., None, :] < received[..., None], 1.0, noma.Receiver.residual)
+    sinr = received / (1 + ((mates * left) @ received[..., None])[..., 0])
+    upload_s = column[Seen.BITS] / (column[Seen.WIDTH_HZ] * torch.log2(1 + sinr) + 1e3)
+    whole_s = column[Seen.CYCLES] / column[Seen.CPU_HZ]
+    offload = sends * torch.sigmoid(torch.log(whole_s / upload_s) + LEAN * lean)
+    edge_s = (offload * column[Seen.CYCLES]).sum(dim=-1, keepdim=True) / column[Seen.UNIT_HZ]
+    remote_s = offload * upload_s + edge_s * sends
+    return Forecast(channel, power, offload, sinr, (1 - offload) * whole_s, remote_s)
 
 
 def nuisance(seen: Tensor, channel: Tensor, power: Tensor) -> Tensor:
-    """What each vehicle's sending does to other cells, which its own cell's reward leaves out."""
+    """Return the harm that each sender does to other cells, which its own reward leaves out."""
     return torch.log1p(seen[..., Seen.LEAK] * power * (channel >= 0) / HARMLESS_LEAK)
 
 
 def features(seen: Tensor) -> Tensor:
-    """Of about unit size, and with what a vehicle should know of the others in its cell."""
+    """Describe each vehicle, and its rank in its cell, in numbers of about unit size."""
     column, safe = seen.unbind(-1), seen.clamp(min=1e-3).unbind(-1)
     busy, snr = column[Seen.TASKS] > 0, safe[Seen.SNR]
     local_s = column[Seen.CYCLES] / safe[Seen.CPU_HZ]
@@ -80,7 +123,7 @@ def features(seen: Tensor) -> Tensor:
 
 
 def _rank(values: Tensor, busy: Tensor) -> Tensor:
-    """How many busy vehicles of the cell have more."""
+    """Count, for each vehicle, the busy vehicles of its cell that have a larger value."""
     return ((values[..., None, :] > values[..., None]) & busy[..., None, :]).sum(dim=-1)
 
 
@@ -97,16 +140,16 @@ class Agent(nn.Module, ABC):
     def __init__(self, size: Size) -> None:
         super().__init__()
         self.size = size
-        # They shift all its choices, and are few enough to be learned under noise.
+        # These shift all of the agent's choices, and are few enough to be learned under noise.
         self.offsets = nn.ParameterDict({"choice": torch.zeros(CHOICES)})
 
     @abstractmethod
     def chooser(self, explore: bool) -> Callable[[Tensor], Tensor]:
-        """From features to choices, slot after slot of one episode."""
+        """Return a function from features to choices, to be called in each slot of an episode."""
 
     @abstractmethod
     def loss(self, replay: Experience, inputs: Tensor, target: Self) -> Tensor:
-        """On a batch that it draws. `inputs` are the features of all that was seen."""
+        """Return the loss on a random batch. `inputs` are the features of `replay.seen`."""
 
     def policy(self, explore: bool = False, made: list[Tensor] | None = None) -> Policy:
         choose = self.chooser(explore)
@@ -129,27 +172,22 @@ class Agent(nn.Module, ABC):
         price: float,
         random: np.random.Generator,
     ) -> tuple[Experience, float]:
-        """These units' experience and mean reward, with their neighbours on the same policy."""
+        """Return these RSUs' experience and mean reward, with all RSUs on the same policy."""
         made: list[Tensor] = []
         played = scenario.play(self.policy(True, made), scenario.train, episodes, random)
-        parts = (
-            played.seen,
-            torch.stack(made, 2).numpy(),
-            played.service.credit,
-            *played.allocation[:2],
-        )
+        choices = torch.stack(made, 2).numpy()
+        parts = played.seen, choices, played.service.credit, *played.allocation[:2]
         seen, choice, credit, channel, power = (
             torch.tensor(part[:, units], dtype=torch.float32).flatten(0, 1) for part in parts
         )
-        credit -= price * nuisance(seen[:, :-1], channel, power) + self.SENDER_PRICE * (
-            channel >= 0
-        )
+        harm = nuisance(seen[:, :-1], channel, power)
+        credit -= price * harm + self.SENDER_PRICE * (channel >= 0)
         return Experience(seen, choice, credit), float(played.service.reward[:, units].mean())
 
     def learn(
         self, replay: Experience, updates: int, learning_rate: float, only_offsets: bool
     ) -> None:
-        """The target network starts afresh, since the last one knew another model."""
+        """Train on the replay buffer, with a new target network since the model has changed."""
         target, inputs = copy.deepcopy(self).requires_grad_(False), features(replay.seen)
         trained = (self.offsets if only_offsets else self).parameters()
         optimizer = torch.optim.Adam(trained, learning_rate, fused=True)
@@ -158,44 +196,4 @@ class Agent(nn.Module, ABC):
             optimizer.zero_grad()
             self.loss(replay, inputs, target).backward()
             optimizer.step()
-            torch._foreach_lerp_(behind, ahead, TARGET_PACE)
-
-
-CHOICES = 3
-POWER_RANGE_DB = 30.0
-LEAN = 2.5  # of the ratio's logit
-
-
-class Forecast(NamedTuple):
-    """An allocation, and what its unit can expect of it. It has gradients to the choices."""
-
-    channel: Tensor
-    power: Tensor
-    offload: Tensor
-    sinr: Tensor
-    local_s: Tensor
-    remote_s: Tensor
-
-    def allocation(self) -> noma.Allocation:
-        return noma.Allocation(*(part.detach().numpy() for part in self[:3]))
-
-
-def decode(seen: Tensor, choice: Tensor) -> Forecast:
-    """Each choice lies between -1 and 1, and a vehicle sends if its first is positive."""
-    column, (wish, level, lean) = seen.clamp(min=1e-3).unbind(-1), choice.unbind(-1)
-    sends = (seen[..., Seen.TASKS] > 0) & (wish > 0)
-    power = 10 ** ((level - 1) * POWER_RANGE_DB / 20)
-    received = column[Seen.SNR] / column[Seen.NOISE_RISE] * power * sends
-    channels = seen[..., Seen.CHANNELS].numpy().astype(np.int64)
-    channel = torch.from_numpy(noma.deal(received.detach().numpy(), sends.numpy(), channels))
-
-    mates = channel[..., None] == channel[..., None, :]
-    mates.diagonal(dim1=-2, dim2=-1).fill_(False)
-    left = torch.where(received[..., None, :] < received[..., None], 1.0, noma.Receiver.residual)
-    sinr = received / (1 + ((mates * left) @ received[..., None])[..., 0])
-    upload_s = column[Seen.BITS] / (column[Seen.WIDTH_HZ] * torch.log2(1 + sinr) + 1e3)
-    whole_s = column[Seen.CYCLES] / column[Seen.CPU_HZ]
-    offload = sends * torch.sigmoid(torch.log(whole_s / upload_s) + LEAN * lean)
-    edge_s = (offload * column[Seen.CYCLES]).sum(dim=-1, keepdim=True) / column[Seen.UNIT_HZ]
-    remote_s = offload * upload_s + edge_s * sends
-    return Forecast(channel, power, offload, sinr, (1 - offload) * whole_s, remote_s)
+            torch._foreach_lerp_(behind, ahead, TARGET_UPDATE_RATE)

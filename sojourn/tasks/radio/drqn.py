@@ -40,7 +40,7 @@ class DRQN(Agent):
         return choose
 
     def loss(self, replay: Experience, inputs: Tensor, target: Self) -> Tensor:
-        """Double Q-learning on whole episodes of single seats."""
+        """Return the double Q-learning loss on whole episodes of single seats."""
         taken = replay.seen[..., Seen.PRESENT].sum(dim=1).flatten() + 1e-6
         drawn, seats = torch.multinomial(taken, BATCH_SEQUENCES, True), replay.seen.shape[2]
         seen, choice, credit, inputs = (
@@ -52,10 +52,8 @@ class DRQN(Agent):
             stays = seen[:, 1:, Seen.PRESENT] * (1 - seen[:, 1:, Seen.NEW])
             wanted = credit + self.size.discount * stays * future[:, 1:, 0]
         made = torch.cdist(choice, GRID).argmin(dim=-1, keepdim=True)
-        errors, present = (
-            values[:, :-1].gather(-1, made)[..., 0] - wanted,
-            seen[:, :-1, Seen.PRESENT],
-        )
+        errors = values[:, :-1].gather(-1, made)[..., 0] - wanted
+        present = seen[:, :-1, Seen.PRESENT]
         return (errors.square() * present).sum() / present.sum().clamp(min=1)
 
     def _values(self, inputs: Tensor, state: Any) -> tuple[Tensor, Any]:

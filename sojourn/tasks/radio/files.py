@@ -1,4 +1,4 @@
-"""Agents by name, and as policy files."""
+"""Building an agent by name, and saving and loading it as a policy file."""
 
 from dataclasses import asdict
 from pathlib import Path

@@ -56,10 +56,8 @@ class SAC(Agent):
     def _draw(self, inputs: Tensor, explore: bool) -> _Draw:
         busy = inputs[..., 0] > 0
         outputs = inputs.new_zeros(*busy.shape, 5).index_put((busy,), self.actor(inputs[busy]))
-        means, log_deviation = (
-            outputs[..., :3] + self.offsets["choice"],
-            1.5 * outputs[..., 3:].tanh() - 1,
-        )
+        means = outputs[..., :3] + self.offsets["choice"]
+        log_deviation = 1.5 * outputs[..., 3:].tanh() - 1
         logit, noise, chance = 3 * means[..., 0], torch.zeros_like(log_deviation), 0.5
         if explore:
             noise, chance = torch.randn_like(noise), torch.rand_like(logit)  # type: ignore[assignment]
@@ -69,7 +67,7 @@ class SAC(Agent):
         return _Draw(torch.cat([sends[..., None], action], dim=-1), surprise.sum(dim=-1), logit)
 
     def _sending_gain(self, seen: Tensor, inputs: Tensor, draw: _Draw) -> Tensor:
-        """An estimate, from a few vehicles, of what all gain by their chances of sending."""
+        """Estimate, from a few vehicles, what all gain by their chances of sending."""
         busy = seen[..., Seen.TASKS] > 0
         with torch.no_grad():
             flipped = (torch.rand(OPPOSITES, *busy.shape) * busy).argmax(dim=-1, keepdim=True)
@@ -82,16 +80,15 @@ class SAC(Agent):
         logit = draw.logit.expand(OPPOSITES, -1, -1).gather(-1, flipped)[..., 0]
         advantage, chance = (totals[-1] - totals[:-1]) * was[..., 0], logit.sigmoid()
         entropy = functional.softplus(logit) - logit * chance
-        return (
-            (chance * advantage + SENDING_TEMPERATURE * entropy).mean(dim=0) * busy.sum(-1)
-        ).sum()
+        gain = (chance * advantage + SENDING_TEMPERATURE * entropy).mean(dim=0)
+        return (gain * busy.sum(-1)).sum()
 
     def _values(self, seen: Tensor, inputs: Tensor, choice: Tensor, rows: Tensor) -> Tensor:
         return self.critics(torch.cat([inputs, _effects(seen, choice)], dim=-1)[rows])  # type: ignore[no-any-return]
 
 
 def _effects(seen: Tensor, choice: Tensor) -> Tensor:
-    """What the cell's choices mean for each vehicle, as far as the unit can reckon."""
+    """Describe what the cell's choices mean for each vehicle, as far as the RSU can tell."""
     forecast, busy = decode(seen, choice), seen[..., Seen.TASKS] > 0
     sends, needed_s = forecast.channel >= 0, torch.maximum(forecast.local_s, forecast.remote_s)
     speed = torch.log(seen[..., Seen.BITS].clamp(min=1) / needed_s.clamp(min=1e-4)) * busy
