@@ -113,7 +113,7 @@ def test_one_record_moves_the_sum_by_at_most_the_clip(name, value):
     assert (with_it - without).norm() <= 0.5 + 1e-4
 
 
-def private_turn(vault, records, steps, seeded=None, sizes=None, model=None):
+def private_update(vault, records, steps, seeded=None, sizes=None, model=None):
     """Train on zeros at σ = 2, q = 0.1 and a declared size of 100. Returns the update."""
     ledger, model = Ledger(vault), model or nn.Linear(200, 100, bias=False)
     ledger.enrol(Budget(99, 1e-5, sample_rate=0.1, noise=2.0, steps=9999), examples=100)
@@ -134,13 +134,14 @@ def private_turn(vault, records, steps, seeded=None, sizes=None, model=None):
 @pytest.mark.parametrize("records", [0, 100, 3000])
 @pytest.mark.parametrize("seeded", [None, np.random.default_rng(0)])
 def test_the_noise_is_as_predicted_whatever_the_true_count(records, seeded):
-    update = private_turn(MemoryVault(), records, steps=16, seeded=seeded)
+    update = private_update(MemoryVault(), records, steps=16, seeded=seeded)
     assert update.std() == pytest.approx(0.5 * 2 * 3 / 10 * 4, rel=0.03)  # lr·σ·C/(q·n)·√steps
 
 
-def test_batch_sizes_are_binomial():
+def test_batch_sizes_are_binomial(monkeypatch):
+    monkeypatch.setattr("sojourn.privacy.dpsgd.clipped_sum", lambda *_: {})  # only rows matter
     sizes = []
-    private_turn(MemoryVault(), 200, 1000, np.random.default_rng(0), sizes, nn.Linear(1, 2))
+    private_update(MemoryVault(), 200, 1000, np.random.default_rng(0), sizes, nn.Linear(1, 2))
     assert (np.mean(sizes), np.var(sizes)) == (
         pytest.approx(20, rel=0.03),
         pytest.approx(18, rel=0.15),
@@ -157,10 +158,10 @@ def test_a_real_node_repeats_no_noise_and_refuses_a_seed(tmp_path):
     vault, updates = FileVault.create(tmp_path / "vault"), []
     for _ in range(2):
         torch.manual_seed(0), np.random.seed(0), random.seed(0)  # noqa: NPY002
-        updates.append(private_turn(vault, 100, 1).flatten())
+        updates.append(private_update(vault, 100, 1).flatten())
     assert abs(np.corrcoef(updates)[0, 1]) < 0.05
     with pytest.raises(RefusedError, match="no seed"):
-        private_turn(vault, 100, 1, np.random.default_rng(0))
+        private_update(vault, 100, 1, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(
@@ -189,11 +190,13 @@ def test_a_buffer_cannot_follow_the_data():
         layer.seen += len(inputs[0])
 
     model.register_forward_pre_hook(count)
-    private_turn(MemoryVault(), 100, 3, model=model)
+    private_update(MemoryVault(), 100, 3, model=model)
     assert model.seen == 0
+    model(torch.zeros(7, 1))
+    assert model.seen == 7  # outside DP-SGD it does
 
 
-def turn_on(model, inputs, targets):
+def one_step_on(model, inputs, targets):
     ledger = Ledger(MemoryVault())
     ledger.enrol(Budget(99, 1e-5, sample_rate=1.0, noise=0.0, steps=9), examples=5)
     sgd = torch.optim.SGD(model.parameters(), lr=1)
@@ -205,14 +208,14 @@ def turn_on(model, inputs, targets):
 
 def test_a_record_that_raises_is_left_out_but_a_broken_model_is_not_hidden():
     model, inputs, targets = nn.Linear(3, 2), torch.randn(5, 3), torch.tensor([0, 1, 0, 1, 77])
-    without = turn_on(copy.deepcopy(model), inputs[:4], targets[:4])
-    assert torch.allclose(turn_on(model, inputs, targets), without, atol=1e-6)
+    without = one_step_on(copy.deepcopy(model), inputs[:4], targets[:4])
+    assert torch.allclose(one_step_on(model, inputs, targets), without, atol=1e-6)
     with pytest.raises(RuntimeError, match="shapes"):
-        turn_on(nn.Linear(4, 2), inputs, targets)
+        one_step_on(nn.Linear(4, 2), inputs, targets)
 
 
 def test_a_model_that_mixes_samples_is_refused():
     model = nn.Linear(3, 2)
     model.register_forward_pre_hook(lambda _, inputs: inputs[0] - inputs[0].mean(0))
     with pytest.raises(RefusedError, match="depends on the others"):
-        turn_on(model, torch.randn(5, 3), torch.zeros(5, dtype=torch.long))
+        one_step_on(model, torch.randn(5, 3), torch.zeros(5, dtype=torch.long))

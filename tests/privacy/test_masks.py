@@ -231,15 +231,21 @@ def test_helpers_replaced_one_at_a_time_are_not_trusted_for_that(town):
 
 
 def test_a_helper_needs_no_other_pinned_helper_than_itself(town):
-    keys.pin_helpers(helper := town.helpers[0], new_helpers(1))
+    helper, vehicle = town.helpers[0], node_of(town)
+    for node in (helper, vehicle):
+        keys.pin_helpers(node, new_helpers(1))
     keys.accept(helper, town.roster)
+    with pytest.raises(RefusedError, match="keeps no helper"):
+        keys.accept(vehicle, town.roster)
 
 
 def test_a_node_that_pins_another_authority_starts_afresh(town):
     node, other = node_of(town), keys.Authority(MemoryVault())
     keys.accept(node, town.authority.sign_roster(new_helpers(2), revoked=[bytes(32)]))
     keys.pin(node, other.public_key)
-    keys.accept(node, other.sign_roster(new_helpers(2)))
+    keys.accept(node, roster := other.sign_roster(new_helpers(2)))
+    assert keys.newest_roster(node) == roster
+    assert keys.floor_of(node).pinned == [key.hex() for key in roster.helpers]
 
 
 def test_a_roster_cannot_be_weakened(town):
@@ -253,9 +259,10 @@ def test_a_roster_cannot_be_weakened(town):
     ):
         with pytest.raises(RefusedError, match="not signed"):
             replace(signed, **changes).check(town.authority.public_key)
-    for changes in ({"min_cohort": 2}, {"helpers": signed.helpers[:1] * 2}):
-        with pytest.raises(RefusedError):
-            replace(signed, **changes)
+    with pytest.raises(RefusedError, match="never below 3"):
+        replace(signed, min_cohort=2)
+    with pytest.raises(RefusedError, match="distinct helpers"):
+        replace(signed, helpers=signed.helpers[:1] * 2)
     assert keys.Roster.from_json(signed.to_json()) == signed
 
 
@@ -292,11 +299,16 @@ def test_a_full_batch_at_the_limit_of_the_range_sums_exactly(town):
 
 
 @pytest.mark.parametrize(
-    ("values", "weight"),
-    [(np.full(40_000, np.nan), 1), (np.zeros(5), 1), (np.zeros(40_000), 9), (np.zeros(40_000), 0)],
+    ("values", "weight", "cause"),
+    [
+        (np.full(40_000, np.nan), 1, "NaN"),
+        (np.zeros(5), 1, "shape"),
+        (np.zeros(40_000), 9, "weight"),
+        (np.zeros(40_000), 0, "weight"),
+    ],
 )
-def test_what_cannot_be_encoded_is_refused(values, weight):
-    with pytest.raises(RefusedError):
+def test_what_cannot_be_encoded_is_refused(values, weight, cause):
+    with pytest.raises(RefusedError, match=cause):
         ENCODING.encode(values, weight, RANDOM)
 
 
@@ -312,7 +324,7 @@ def test_a_header_of_the_right_form_round_trips(helpers, data):
     raw = b"SJR1" + data.draw(st.binary(min_size=size, max_size=size))
     header = Header.parse(raw, helpers)
     assert (header.to_bytes(), len(header.sealed_seeds)) == (raw, helpers)
-    with pytest.raises(RefusedError):
+    with pytest.raises(RefusedError, match="not certified"):
         header.check(header.context, keys.Roster((b"a" * 32, b"b" * 32), authority=b"c" * 32))
 
 

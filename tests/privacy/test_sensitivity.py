@@ -207,7 +207,7 @@ def test_a_model_is_checked_again_when_it_has_changed():
     model = network(linear())
     clipped(model, *sequences(5))
     model.insert(1, MIXING["rolled"]())
-    with pytest.raises(RefusedError):
+    with pytest.raises(RefusedError, match="depends on the others"):
         clipped(model, *sequences(5))
 
 

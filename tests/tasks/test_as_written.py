@@ -98,7 +98,9 @@ def test_outputs_of_several_parts_are_measured_whole(extra):
 def test_outputs_too_large_to_hold_are_refused_only_where_a_measure_needs_them(monkeypatch):
     monkeypatch.setattr("sojourn.tasks.prepared.MAX_MEMORY_SHARE", 0)
     task = PreparedTask(task_of(loss=nn.CrossEntropyLoss(WEIGHTS)), seed=0)
-    assert task.evaluate(task.test, CPU)["loss"] > 0
+    assert task.evaluate(task.test, CPU)["loss"] == pytest.approx(
+        task.loss(task.model(X), Y).item()
+    )
     with pytest.raises(InputError, match="outputs for all 600 examples"):
         PreparedTask(task_of(metrics={"f1": f1}), seed=0)
 
@@ -247,12 +249,16 @@ def test_nothing_of_a_vehicles_data_stays_in_the_model(tmp_path, monkeypatch):
     assert load_file(tmp_path / "model.safetensors")["largest"] <= X.max()
 
 
-@pytest.mark.parametrize("bad", [None, (X[0, :5], 0), (X[0], 77)], ids=["lost", "short", "label"])
-def test_a_bad_record_stops_neither_the_start_nor_the_update(load, bad):
+@pytest.mark.parametrize(
+    ("bad", "zeros"),
+    [(None, 10), ((X[0, :5], 0), 11), ((X[0], 77), 10)],
+    ids=["lost", "short", "label"],
+)
+def test_a_bad_record_stops_neither_the_start_nor_the_update(load, bad, zeros):
     records = [bad, *zip(X[390:410], Y[390:410].tolist(), strict=True)]
     workload = load(task_of(vehicles=[records] * 6), private=True)
     assert update(workload) == 2
-    assert workload.task.label_counts[0].tolist() in ([10, 10], [11, 10])
+    assert workload.task.label_counts[0].tolist() == [zeros, 10]
 
 
 def test_a_vehicle_with_no_record_that_fits_is_still_refused(load):

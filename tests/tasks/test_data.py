@@ -28,6 +28,8 @@ def test_the_sample_is_split_without_overlap_and_apart_from_the_test_set():
     rows = np.concatenate([data.rows for data in (*sample.vehicles, sample.validation)])
     assert (sorted(rows), len(sample.validation)) == (list(range(10_000)), 500)
     assert np.bincount(sample.test.all_targets()).tolist() == [200] * 10
+    trained = {image.tobytes() for image in sample.validation.inputs.numpy()}  # all 10,000
+    assert trained.isdisjoint(image.tobytes() for image in sample.test.inputs.numpy())
 
 
 @given(st.integers(1, 60), st.floats(0.001, 10), st.integers(0, 99))

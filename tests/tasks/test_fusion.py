@@ -28,9 +28,10 @@ def results(model, images):
     return outputs, *torch.autograd.grad((outputs * weights).sum(), [images, *model.parameters()])
 
 
-def tuned(model, images):
+def optimised(model, images, fused=True):
     model = copy.deepcopy(model)
     optimise_convolutions(model, lambda each: each(images).square().mean(), fuse=True)
+    assert ("forward" in vars(model.layer)) == fused  # a rewrite that fails is dropped silently
     return model
 
 
@@ -52,7 +53,7 @@ def test_the_fused_operation_has_torchs_values_and_gradients(layer, size):
     layer.reset_parameters()
     model = Written(lambda x: functional.max_pool2d(x.relu(), 2), layer)
     images = torch.randn(3, layer.in_channels, *size)
-    fast = tuned(model, images)
+    fast = optimised(model, images)
     assert vars(fast.layer)["forward"].was_fused
     for batch in (images, images[:1], torch.zeros_like(images)):  # zeros are all ties
         assert_same(model, fast, batch)
@@ -73,23 +74,21 @@ def test_the_fused_operation_has_torchs_values_and_gradients(layer, size):
 def test_a_model_computes_the_same_however_it_is_written(after, fused):
     torch.manual_seed(0)
     model, images = Written(after), torch.randn(2, 1, 12, 12)
-    fast = tuned(model, images)
-    assert ("forward" in vars(fast.layer)) == fused
-    assert_same(model, fast, images)
+    assert_same(model, optimised(model, images, fused), images)
 
 
 def test_a_branch_that_the_trial_did_not_take_still_runs_as_written():
     choice = random.Random(1)
     pools = [lambda x: functional.max_pool2d(x, 2)]
     model, images = Written(lambda x: choice.choice(pools)(x)), torch.randn(2, 1, 12, 12)
-    fast = tuned(model, images)
+    fast = optimised(model, images)
     pools[:] = [lambda x: torch.cat([x, x.relu()]) * x.shape[1]]
     assert_same(model, fast, images)
 
 
 def test_a_nan_is_not_pooled_away():
     model, images = Written(nn.MaxPool2d(2)), torch.randn(2, 1, 12, 12)
-    fast = tuned(model, images)
+    fast = optimised(model, images)
     images[0, 0, 5, 5] = torch.nan
     assert torch.equal(fast(images).isnan(), model(images).isnan())
 
@@ -118,6 +117,6 @@ def test_a_glance_without_gradients_does_not_cut_the_layer_off():
         return functional.max_pool2d(outputs.relu(), 2)
 
     model, images = Written(after), torch.randn(2, 1, 12, 12)
-    fast = tuned(model, images)
+    fast = optimised(model, images)
     glances.append(torch.mean)
     assert_same(model, fast, images)
