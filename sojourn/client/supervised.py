@@ -44,7 +44,7 @@ class Supervised(Workload):
         private = config.privacy.enabled  # read here, so that it does not count as the task's
         with settings.watching() as self.settings_read:
             self.task = PreparedTask(loaded := factory.load(config), model_seed, private)
-        self.notices = loaded.notices if isinstance(loaded, factory.SharedOut) else ()
+        self.notices = loaded.notices if isinstance(loaded, factory.PartitionedTask) else ()
         self.data, self.model = self.task.vehicles, self.task.model
         if "size" in config.fleet.model_fields_set and config.fleet.size != len(self.data):
             raise InputError(
@@ -200,7 +200,7 @@ class Supervised(Workload):
         if task.classes:
             terms[records.LABEL_COUNTS] = self._own_counts(vehicle, ledger).tolist()
         if task.validation and "accuracy" in task.metrics:
-            scores = task.evaluate(task.validation, self.device, most=PERFORMANCE_EXAMPLES)
+            scores = task.evaluate(task.validation, self.device, PERFORMANCE_EXAMPLES)
             terms[records.PERFORMANCE] = scores["accuracy"]
         return terms
 

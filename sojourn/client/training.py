@@ -74,7 +74,7 @@ class Turn:
             clip=workload.config.privacy.clip,
             cap=cap,
             seeded=seeded,
-            most_s=most_s,
+            timeout_s=most_s,
             before_step=self._pull_back,
             method=workload.task.method,
         )

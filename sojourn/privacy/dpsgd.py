@@ -84,7 +84,7 @@ def train_privately(
     cap: int | None = None,
     seeded: np.random.Generator | None = None,
     before_step: Callable[[], None] | None = None,
-    most_s: float = math.inf,
+    timeout_s: float = math.inf,
     method: Method | None = None,
 ) -> int:
     """Charge the ledger, take the steps that it grants, and return their number.
@@ -93,11 +93,11 @@ def train_privately(
     cap: a lifetime number of steps below the budget's own.
     seeded: draws batches and noise that repeat. Only a simulation may give it.
     before_step: may add to the noised gradients what does not depend on the data.
-    most_s: it stops early after this many real seconds. What was charged stays spent.
+    timeout_s: training stops after this many real seconds. What was charged stays spent.
     method: what `choose_method` gave for this model and loss. By default it is chosen here,
         on made-up records shaped like a batch of no rows.
     """
-    stop_s = time.monotonic() + most_s
+    stop_s = time.monotonic() + timeout_s
     start_training(model, frozen_layers(model))
     torch_models.check(model)
     account, noise = ledger.account(), noise_for(ledger.vault, seeded)

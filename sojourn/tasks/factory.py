@@ -31,7 +31,7 @@ def load(config: Config) -> Task:
 
 
 @dataclass(frozen=True)
-class SharedOut(Task):
+class PartitionedTask(Task):
     """A task that was made by partitioning one data set, with notices for its user."""
 
     notices: Sequence[str] = ()
@@ -49,7 +49,7 @@ def federate(splits: datasets.Splits, config: Config) -> Task:
     shares = _private_shares(splits, config) if is_private else _shares(train, config)
     shape = tuple(train.inputs.shape[1:])
     model = config.task.model or models.default_for(shape, config.privacy.enabled)
-    return SharedOut(
+    return PartitionedTask(
         model=partial(models.build, model, shape, splits.outputs),
         vehicles=[train.subset(rows) for rows in shares],
         test=splits.test,

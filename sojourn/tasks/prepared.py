@@ -100,12 +100,12 @@ class PreparedTask:
 
     @torch.no_grad()
     def evaluate(
-        self, data: Examples, device: torch.device, most: float = math.inf
+        self, data: Examples, device: torch.device, max_examples: float = math.inf
     ) -> dict[str, float]:
-        """Return the loss and the metrics on the data, or on its first `most` examples."""
+        """Return the loss and the metrics on the data, or on its first `max_examples`."""
         self.move_measures(device)
         model, measures = self.model.eval(), {"loss": self.loss, **self.metrics}
-        count = int(min(len(data), most))
+        count = int(min(len(data), max_examples))
         batches = np.split(np.arange(count), range(EVALUATION_BATCH, count, EVALUATION_BATCH))
         if not all(map(_is_mean, measures.values())):
             outputs, targets = _all_outputs(model, data, batches, device)
