@@ -61,7 +61,7 @@ def source_files(reference: str) -> list[Path]:
     files = [Path(module).resolve()]
     roots = [_package_of(files[0])[0], *(Path(folder).resolve() for folder in sys.path)]
     libraries = map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
-    installed = {Path(folder).resolve() for folder in (*libraries, str(Path(__file__).parent))}
+    installed = {Path(folder).resolve() for folder in (*libraries, str(Path(__file__).parents[1]))}
     for file in files:  # which grows meanwhile
         for found in _imports_of(file, roots):
             if found not in files and installed.isdisjoint(found.parents):
