@@ -27,8 +27,7 @@ from sojourn.protocol.fleet import (
     amend,
 )
 from sojourn.protocol.flower_internals import set_message_id, set_sender
-from sojourn.radio.cells import Cells
-from sojourn.radio.channel import Channel
+from sojourn.radio.channel import Cells, Channel
 from sojourn.radio.hardware import Hardware
 from sojourn.rounds.dispatch import log
 from sojourn.rounds.grid_fleet import GridFleet, without_stalls

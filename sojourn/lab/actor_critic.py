@@ -23,8 +23,7 @@ from sojourn.lab.environment import SchedulingEnv
 from sojourn.lab.replay import Decision, Replay, outputs
 from sojourn.numerics import stream
 from sojourn.scheduler.objective import round_worth
-from sojourn.scheduler.policies.action import Action
-from sojourn.scheduler.policies.learned import Learned
+from sojourn.scheduler.policies.learned import Action, Learned
 from sojourn.scheduler.policies.networks import Network, Shape
 from sojourn.scheduler.policies.planner import Planner
 

@@ -14,8 +14,8 @@ from sojourn.errors import RunFailedError
 from sojourn.lab.dry_run import DryRun, RoundRecord, TaskCost
 from sojourn.scheduler import Offer, Plan
 from sojourn.scheduler.objective import round_worth
-from sojourn.scheduler.policies import action as actions
-from sojourn.scheduler.policies.features import FEATURES, features
+from sojourn.scheduler.policies import learned
+from sojourn.scheduler.policies.networks import FEATURES, PER_VEHICLE
 
 Observation = NDArray[np.float32]
 World = Callable[[np.random.Generator], tuple[Config, TaskCost]]
@@ -64,10 +64,10 @@ class SchedulingEnv(gymnasium.Env[Observation, dict[str, Any]]):
 
     def step(self, action: dict[str, Any]) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         given = action["vehicles"][: len(self.rows)]
-        wishes = np.zeros((len(self.rows), actions.PER_VEHICLE))
+        wishes = np.zeros((len(self.rows), PER_VEHICLE))
         wishes[: len(given)] = given
-        plan = actions.to_plan(
-            self.offer, self.rows, actions.Action(float(action["horizon"]), wishes)
+        plan = learned.to_plan(
+            self.offer, self.rows, learned.Action(float(action["horizon"]), wishes)
         )
         observation, closed = self._resume(plan), self._closed
         reward = sum(float(round_worth(r.effective_steps, r.round_s)) for r in closed)
@@ -80,7 +80,7 @@ class SchedulingEnv(gymnasium.Env[Observation, dict[str, Any]]):
 
     def schedule(self, offer: Offer) -> Plan:
         """Called by the round loop."""
-        rows = actions.candidates(offer)
+        rows = learned.candidates(offer)
         if not len(rows):
             return Plan(rows, offer.window_s())
         self.offer, self.rows = offer, rows
@@ -92,5 +92,7 @@ class SchedulingEnv(gymnasium.Env[Observation, dict[str, Any]]):
         self._closed, self._loop.parent = [], getcurrent()
         self._loop.switch(*plan)
         return (
-            features(self.offer, self.rows) if self._loop else np.zeros((1, FEATURES), np.float32)
+            learned.features(self.offer, self.rows)
+            if self._loop
+            else np.zeros((1, FEATURES), np.float32)
         )

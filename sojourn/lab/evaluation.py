@@ -16,7 +16,7 @@ from sojourn.scheduler import Offer, Plan, Scheduler
 from sojourn.scheduler.factory import build_scheduler
 from sojourn.scheduler.objective import jain_index, round_worth
 from sojourn.scheduler.policies.clairvoyant import shortest_round_s
-from sojourn.scheduler.prediction.tracks import Tracks
+from sojourn.scheduler.prediction.predictor import Tracks
 from sojourn.scheduler.prediction.wdr import LearnedPredictor
 from sojourn.server.factory import with_deadline
 

@@ -11,7 +11,7 @@ from sojourn.lab.dry_run import DryBackend
 from sojourn.numerics import stream
 from sojourn.protocol.fleet import Beacons
 from sojourn.scheduler.prediction import wdr
-from sojourn.scheduler.prediction.tracks import Tracks
+from sojourn.scheduler.prediction.predictor import Tracks
 from sojourn.simulation import MobileGrid
 from sojourn.storage import weight_files
 

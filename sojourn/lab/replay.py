@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sojourn.numerics import Floats
-from sojourn.scheduler.policies.action import Action
+from sojourn.scheduler.policies.learned import Action
 from sojourn.scheduler.policies.networks import Network
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from sojourn.numerics import Floats, Ints
 from sojourn.protocol import records
-from sojourn.radio.cells import Cells
+from sojourn.radio.channel import Cells
 from sojourn.storage.state import State
 
 UNLIMITED_STEPS = 2**31 - 1

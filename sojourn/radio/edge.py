@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from sojourn.numerics import Floats, Ints
 from sojourn.radio import noma
-from sojourn.radio.cells import Flags
-from sojourn.radio.channel import NOISE_W_PER_HZ
+from sojourn.radio.channel import NOISE_W_PER_HZ, Flags
 from sojourn.radio.noma import Allocation
 
 SLOT_S = 0.1  # between decisions, and between reports of the channel

@@ -6,7 +6,7 @@ import numpy as np
 
 from sojourn.numerics import Floats
 from sojourn.radio import edge, noma
-from sojourn.radio.cells import Flags
+from sojourn.radio.channel import Flags
 from sojourn.radio.edge import SLOT_S, Observation, Seen
 from sojourn.radio.episodes import Policy, columns_of
 from sojourn.radio.noma import Allocation

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sojourn.numerics import Floats, Ints
-from sojourn.radio.cells import Flags
-from sojourn.radio.channel import NOISE_W_PER_HZ
+from sojourn.radio.channel import NOISE_W_PER_HZ, Flags
 
 SILENT = -1
 

@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 from sojourn.errors import RunFailedError
 from sojourn.protocol.fleet import Beacons, Ending, Fleet, Outcome, Timing, VehicleStatus, split_off
 from sojourn.protocol.flower_internals import is_on_superlink
-from sojourn.radio.cells import Cells
+from sojourn.radio.channel import Cells
 from sojourn.rounds.dispatch import log
 from sojourn.rounds.superlink import LINK_ERRORS, SuperLink
 from sojourn.storage.state import State

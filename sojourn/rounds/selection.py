@@ -16,8 +16,7 @@ from sojourn.protocol.fleet import UNLIMITED_STEPS, Beacons, Fleet, VehicleStatu
 from sojourn.rounds.dispatch import Attempt, History
 from sojourn.scheduler import Choice, Offer, Random, Scheduler
 from sojourn.scheduler.offer import Experience
-from sojourn.scheduler.prediction.predictor import Kinematic, Predictor
-from sojourn.scheduler.prediction.tracks import Tracks
+from sojourn.scheduler.prediction.predictor import Kinematic, Predictor, Tracks
 from sojourn.storage.state import State, restore, state_of
 
 MAX_LOSS_TO_COVER = 0.5

@@ -3,12 +3,7 @@
 from pathlib import Path
 
 from sojourn.scheduler.offer import Choice, Offer, Plan, Scheduler
-from sojourn.scheduler.policies.chosen import Chosen
-from sojourn.scheduler.policies.feddate import FedDate
-from sojourn.scheduler.policies.filter import Filter
-from sojourn.scheduler.policies.greedy import Greedy
-from sojourn.scheduler.policies.oort import Oort
-from sojourn.scheduler.policies.random import Random
+from sojourn.scheduler.policies.baselines import Chosen, FedDate, Filter, Greedy, Oort, Random
 
 SHIPPED = Path(__file__).parent / "trained"
 

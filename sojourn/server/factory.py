@@ -18,8 +18,7 @@ from sojourn.privacy.encoding import Width
 from sojourn.privacy.keys import Roster
 from sojourn.protocol.masked_round import COUNTER_SCALE
 from sojourn.protocol.weights import RUNNING_MOMENTS
-from sojourn.radio.cells import Cells
-from sojourn.radio.channel import Channel
+from sojourn.radio.channel import Cells, Channel
 from sojourn.radio.hardware import Hardware
 from sojourn.rounds import overrides
 from sojourn.rounds.round import RoundStrategy, Rule

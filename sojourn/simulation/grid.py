@@ -28,7 +28,7 @@ from sojourn.protocol.fleet import (
 )
 from sojourn.protocol.flower_internals import LocalGrid, set_message_id
 from sojourn.protocol.records import bits
-from sojourn.radio.cells import Cells
+from sojourn.radio.channel import Cells
 from sojourn.radio.hardware import Hardware
 from sojourn.simulation import placement
 from sojourn.simulation.backends.backend import ClientBackend, Work

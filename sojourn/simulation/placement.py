@@ -10,7 +10,7 @@ import numpy as np
 from sojourn.config.keys import RoadsideSettings
 from sojourn.errors import InputError
 from sojourn.numerics import Floats
-from sojourn.radio.cells import Cells
+from sojourn.radio.channel import Cells
 from sojourn.simulation.traffic.frames import Frame, Traffic
 
 SURVEY_S = 300.0

@@ -10,8 +10,7 @@ import numpy as np
 from sojourn.config import Config, settings
 from sojourn.errors import InputError
 from sojourn.numerics import Floats, Ints, stream
-from sojourn.radio.cells import Cells
-from sojourn.radio.channel import Channel
+from sojourn.radio.channel import Cells, Channel
 from sojourn.radio.edge import SLOT_S, Coverage, Weights, World
 from sojourn.radio.episodes import EPISODE_SLOTS, Scenario
 from sojourn.simulation import placement

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from sojourn.numerics import Floats, Ints
-from sojourn.radio.cells import Cells
+from sojourn.radio.channel import Cells
 from sojourn.simulation.traffic.frames import NOBODY, Frame
 
 _UNSEEN, _PASSING = -2, -1  # a trip not yet in coverage; one that found no free owner

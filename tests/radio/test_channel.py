@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from sojourn.radio.cells import Cells
-from sojourn.radio.channel import Channel, sight_probability, umi_path_loss_db, uniforms
+from sojourn.radio.channel import Cells, Channel, sight_probability, umi_path_loss_db, uniforms
 
 ORIGIN = Cells(np.zeros((1, 2)), 300.0)
 

@@ -6,11 +6,9 @@ from safetensors.torch import save_file
 
 from sojourn.errors import InputError
 from sojourn.scheduler import SHIPPED
-from sojourn.scheduler.policies import mamba2
-from sojourn.scheduler.policies.features import FEATURES
+from sojourn.scheduler.policies import networks
 from sojourn.scheduler.policies.learned import load_actor, save_actor
-from sojourn.scheduler.policies.mamba2 import Mamba2
-from sojourn.scheduler.policies.networks import Network, Shape
+from sojourn.scheduler.policies.networks import FEATURES, Mamba2, Network, Shape
 from sojourn.storage import weight_files
 
 
@@ -54,7 +52,7 @@ def test_a_mamba_ssm_that_does_not_import_is_passed_over(tmp_path, monkeypatch, 
     monkeypatch.syspath_prepend(tmp_path)
     for name in [name for name in sys.modules if name.startswith("mamba_ssm")]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setattr(mamba2, "_has_kernels", mamba2._has_kernels.__wrapped__)
+    monkeypatch.setattr(networks, "_has_kernels", networks._has_kernels.__wrapped__)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     assert torch.equal(ours(inputs)[0], expected)
     assert "mamba-ssm does not import" in caplog.text

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sojourn.radio.cells import Cells
+from sojourn.radio.channel import Cells
 from sojourn.scheduler import FedDate, Filter, Greedy, Oort, Plan, Random
 from sojourn.scheduler.policies.clairvoyant import shortest_round_s
 from sojourn.scheduler.policies.planner import Planner
-from sojourn.scheduler.prediction.kinematic import kinematic_sojourn_s
+from sojourn.scheduler.prediction.predictor import kinematic_sojourn_s
 from tests.scheduler.offers import offer
 
 

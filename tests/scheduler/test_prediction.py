@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from sojourn.protocol.fleet import Beacons
-from sojourn.radio.cells import Cells
-from sojourn.scheduler.prediction.tracks import Tracks
+from sojourn.radio.channel import Cells
+from sojourn.scheduler.prediction.predictor import Tracks
 from sojourn.scheduler.prediction.wdr import LearnedPredictor
 
 CELL = Cells(np.zeros((1, 2)), 300.0)

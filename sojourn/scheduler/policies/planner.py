@@ -8,8 +8,8 @@ import numpy as np
 from sojourn.numerics import Floats, Ints
 from sojourn.scheduler.objective import BEST_ALPHA_EXPONENT, round_worth
 from sojourn.scheduler.offer import Choice, Offer, Plan
-from sojourn.scheduler.policies import action as actions
-from sojourn.scheduler.policies.action import Action
+from sojourn.scheduler.policies import learned
+from sojourn.scheduler.policies.learned import Action
 from sojourn.storage.state import State
 
 ROLLOUTS = 48
@@ -33,14 +33,14 @@ class Planner:
         self.random = state["random"]
 
     def schedule(self, offer: Offer) -> Plan:
-        return actions.planned(offer, self.act)
+        return learned.planned(offer, self.act)
 
     def act(self, offer: Offer, rows: Ints) -> Action:
         futures = _Futures(offer, rows, self.random)
 
         def worth(option: tuple[float, float, float]) -> float:
             action = self._action(offer, rows, *option)
-            return futures.worth(offer.fill(actions.to_plan(offer, rows, action)), action)
+            return futures.worth(offer.fill(learned.to_plan(offer, rows, action)), action)
 
         # The horizon matters most, so it is searched first and then held.
         horizon = max(HORIZONS, key=lambda horizon: worth((horizon, BOLDNESS[0], SHARES[0])))
@@ -52,14 +52,14 @@ class Planner:
         self, offer: Offer, rows: Ints, horizon: float, boldness: float, share: float
     ) -> Action:
         wishes = np.tile([0.0, boldness, share, BEST_ALPHA_EXPONENT], (len(rows), 1))
-        window_s = actions.to_plan(offer, rows, Action(horizon, wishes)).window_s
+        window_s = learned.to_plan(offer, rows, Action(horizon, wishes)).window_s
         steps = offer.steps_within(window_s)[rows]
         typical = max(1.0, float(np.sort(steps)[-offer.places :].mean()))
         ahead = offer.past.turns[rows] - offer.mean_turns
         # All get about as many turns, so it pays to take a vehicle when it can do more than usual.
-        usual = actions.usual_steps(offer, rows)
+        usual = learned.usual_steps(offer, rows)
         worth = (steps - self.handicap * usual) / typical - self.turn_price * ahead
-        wishes[:, actions.PRIORITY] = np.clip(worth, -4, 4)
+        wishes[:, learned.PRIORITY] = np.clip(worth, -4, 4)
         return Action(horizon, wishes)
 
 
@@ -69,14 +69,14 @@ class _Futures:
     def __init__(self, offer: Offer, rows: Ints, random: np.random.Generator) -> None:
         self._offer, self._rows = offer, rows
         safe_s, typical_s = (
-            np.clip(s, 1e-3, actions.LONGEST_S) for s in (offer.sojourn_s, offer.typical_sojourn_s)
+            np.clip(s, 1e-3, learned.LONGEST_S) for s in (offer.sojourn_s, offer.typical_sojourn_s)
         )
         spread = np.log(np.maximum(typical_s / safe_s, 1.01)) / SAFE_DEVIATIONS
         self._stay_s = typical_s * np.exp(spread * random.normal(size=(ROLLOUTS, len(safe_s))))
         gaps_s = random.exponential(size=(ROLLOUTS, offer.places)) / max(offer.arrivals_per_s, 1e-3)
         self._arrival_s = gaps_s.cumsum(axis=1)
         self._newcomer = rows[random.integers(len(rows), size=gaps_s.shape)]
-        self._scale_s = actions.time_scale_s(offer, rows)
+        self._scale_s = learned.time_scale_s(offer, rows)
 
     def worth(self, choices: list[Choice], action: Action) -> float:
         offer, vehicles = self._offer, self._offer.vehicles

@@ -13,10 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from sojourn.numerics import Floats, stream
-from sojourn.radio.cells import Cells
+from sojourn.radio.channel import Cells
 from sojourn.scheduler import SHIPPED
-from sojourn.scheduler.prediction.kinematic import CRAWL_MPS, kinematic_sojourn_s
-from sojourn.scheduler.prediction.tracks import MOVING_MPS, Moments, Tracks
+from sojourn.scheduler.prediction.predictor import (
+    CRAWL_MPS,
+    MOVING_MPS,
+    Moments,
+    Tracks,
+    kinematic_sojourn_s,
+)
 from sojourn.storage import weight_files
 from sojourn.storage.state import State
 

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from sojourn.errors import InputError
 from sojourn.scheduler.offer import Offer, Plan
-from sojourn.scheduler.policies.greedy import Greedy
+from sojourn.scheduler.policies.baselines import Greedy
 from sojourn.scheduler.service import wire
 from sojourn.storage.state import State
 
