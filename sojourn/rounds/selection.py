@@ -134,7 +134,7 @@ class ClientSelector:
             server_round=request.server_round,
             now_s=fleet.now(),
             deadline_s=request.deadline_s,
-            places=request.slots,
+            slots=request.slots,
             vehicles=vehicles,
             sojourn_s=sojourn_s,
             typical_sojourn_s=typical_s,
@@ -149,7 +149,7 @@ class ClientSelector:
             margin=self.margin,
             elapsed_s=fleet.now() - request.start_s,
             round_steps=request.round_steps,
-            mean_turns=request.dispatched / max(fleet.size, 1),
+            mean_attempts=request.dispatched / max(fleet.size, 1),
             arrivals_per_s=self.tracks.arrivals_per_s,
         )
 
