@@ -41,8 +41,8 @@ class Recipe:
     discount: float = 0.92  # per round
     horizon_noise: float = 0.25  # of exploration, in the horizon's logarithm
     vehicle_noise: float = 0.1
-    most_lost: float = 0.03  # the constraints: this share of the scheduled,
-    least_jain: float = 0.93  # and Jain's index at the end of a run
+    max_lost: float = 0.03  # the share of the scheduled vehicles that may fail to deliver
+    min_jain: float = 0.93  # of Jain's index at the end of a run
     dual_rate: float = 0.5
     trial_worlds: int = 6  # on which checkpoints are compared
     trial_every: int = 10  # episodes
@@ -65,7 +65,7 @@ class Trainer:
         self._trials = [worlds.draw(base, self._random) for _ in range(recipe.trial_worlds)]
 
     def episodes(self) -> Iterator[dict[str, Any]]:
-        """Trains, and yields a row of the learning curve after each episode."""
+        """Train, and yield a row of the learning curve after each episode."""
         recipe = self.recipe
         total = recipe.imitation_episodes + recipe.practice_episodes
         for episode in range(1, total + 1):
@@ -76,7 +76,7 @@ class Trainer:
             update = self._imitate if imitating else self._improve
             loss = float(np.mean([update() for _ in range(recipe.updates)]))
             if not imitating:
-                excess = [figures["lost"] - recipe.most_lost, recipe.least_jain - figures["jain"]]
+                excess = [figures["lost"] - recipe.max_lost, recipe.min_jain - figures["jain"]]
                 self._prices = np.maximum(self._prices + recipe.dual_rate * np.array(excess), 0)
             practised = episode - recipe.imitation_episodes
             due = episode >= recipe.imitation_episodes and (
@@ -111,8 +111,8 @@ class Trainer:
                 self._lessons.decisions.append(Decision(tokens, advice))
                 action = advice if random.random() < planner_share else action
             else:
-                wishes = random.normal(action.vehicles, recipe.vehicle_noise)
-                action = Action(random.normal(action.horizon, recipe.horizon_noise), wishes)
+                noised = random.normal(action.vehicles, recipe.vehicle_noise)
+                action = Action(random.normal(action.horizon, recipe.horizon_noise), noised)
             decisions.append(decision := Decision(tokens, action))
             observation, _, done, _, info = env.step(vars(action))
             for record in info["rounds"]:
@@ -149,10 +149,10 @@ class Trainer:
         return self._descend(self._actor_optimizer, weights @ self._distance(decisions))
 
     def _distance(self, decisions: list[Decision]) -> Tensor:
-        """Between the actor's answers and the stored ones: a Gaussian policy's log-loss, scaled."""
-        horizon, wishes, whose = outputs(self.actor, decisions)
-        wanted = wishes.new_tensor(np.vstack([decision.action.vehicles for decision in decisions]))
-        misses = (wishes - wanted).square().sum(dim=1)
+        """Return the squared distance of the actor's answers from the stored actions."""
+        horizon, answers, whose = outputs(self.actor, decisions)
+        wanted = answers.new_tensor(np.vstack([decision.action.vehicles for decision in decisions]))
+        misses = (answers - wanted).square().sum(dim=1)
         per_offer = torch.zeros_like(horizon).index_add(0, whose, misses) / torch.bincount(whose)
         return (
             per_offer + (horizon - horizon.new_tensor([d.action.horizon for d in decisions])) ** 2
@@ -166,14 +166,12 @@ class Trainer:
         return loss.item()
 
     def _trial(self) -> float:
-        """The reward on fixed worlds, less a steep price on broken constraints."""
+        """Return the reward on fixed worlds, less a steep price on broken constraints."""
         found = [evaluation.measure(*world, Learned(self.actor)) for world in self._trials]
         reward, delivery, jain = (
             np.mean([f[k] for f in found]) for k in ("reward", "delivery", "jain")
         )
-        broken = max(0, 1 - delivery - self.recipe.most_lost) + max(
-            0, self.recipe.least_jain - jain
-        )
+        broken = max(0, 1 - delivery - self.recipe.max_lost) + max(0, self.recipe.min_jain - jain)
         if (score := float(reward - 3 * broken)) > self._best_score:
             self.best, self._best_score = copy.deepcopy(self.actor), score
         return score

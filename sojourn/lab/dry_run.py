@@ -21,7 +21,7 @@ from sojourn.simulation import MobileGrid
 from sojourn.simulation.backends.backend import Work
 
 
-@dataclass(frozen=True)
+@dataclass
 class TaskCost:
     """All that timing needs to know of a task. Arrays have a row per vehicle."""
 
@@ -57,24 +57,24 @@ class RoundRecord:
     wasted_j: float
 
 
-class DryBackend:
+class DryBackend(TaskCost):
+    """A client backend whose vehicles take the time of a task, and send empty replies."""
+
     prepare_samples = 0.0
 
-    def __init__(self, burden: TaskCost) -> None:
-        self.node_ids = np.arange(len(burden.examples), dtype=np.uint64)
+    def __init__(self, cost: TaskCost) -> None:
+        super().__init__(**vars(cost))
+        self.node_ids = np.arange(len(self.examples), dtype=np.uint64)
         self.stationary: list[int] = []
-        self.examples, self.quality = burden.examples, burden.quality
-        self.step_samples, self.full_steps = burden.step_samples, burden.full_steps
-        self.steps_left = np.full(len(self.node_ids), burden.lifetime_steps)
-        self._model_bits = 8 * burden.model_bytes
+        self.steps_left = np.full(len(self.node_ids), self.lifetime_steps)
         self._pending: dict[str, tuple[Message, int]] = {}
 
-    def begin(self, owners: Sequence[int], messages: Sequence[Message]) -> list[Work]:
+    def begin(self, vehicles: Sequence[int], messages: Sequence[Message]) -> list[Work]:
         works = []
-        for owner, message in zip(owners, messages, strict=True):
+        for vehicle, message in zip(vehicles, messages, strict=True):
             steps = Assignment.of(message).steps
             self._pending[message.metadata.message_id] = message, steps
-            works.append(Work(steps * self.step_samples[owner], self._model_bits))
+            works.append(Work(steps * self.step_samples[vehicle], 8 * self.model_bytes))
         return works
 
     def ask(self, messages: Sequence[Message]) -> list[Message]:
@@ -100,15 +100,13 @@ class _CountOnly(Rule):
 
 
 class DryRun:
-    def __init__(
-        self, config: Config, burden: TaskCost, scheduler: Scheduler | None = None
-    ) -> None:
+    def __init__(self, config: Config, cost: TaskCost, scheduler: Scheduler | None = None) -> None:
         self.config = config
         arguments = factory.shared_arguments(config, scheduler)
         self.strategy = _CountOnly(**arguments)
-        self.grid = MobileGrid(None, config, min_vehicles=0, backend=DryBackend(burden))
+        self.grid = MobileGrid(None, config, min_vehicles=0, backend=DryBackend(cost))
         self.strategy.bind(self.grid)
-        self._model = ArrayRecord({"w": pack(np.zeros(burden.model_bytes // 4, np.float32))})
+        self._model = ArrayRecord({"w": pack(np.zeros(cost.model_bytes // 4, np.float32))})
 
     def rounds(self) -> Iterable[RoundRecord]:
         with self.grid as grid:

@@ -36,9 +36,9 @@ class SchedulingEnv(gymnasium.Env[Observation, dict[str, Any]]):
 
     def __init__(self, world: World) -> None:
         self.observation_space = spaces.Sequence(spaces.Box(-9, 9, (FEATURES,)), stack=True)  # type: ignore[assignment]
-        wishes = spaces.Box(np.array([-9, 0, 0, 0], np.float32), np.array([9, 1, 1, 1], np.float32))
+        row = spaces.Box(np.array([-9, 0, 0, 0], np.float32), np.array([9, 1, 1, 1], np.float32))
         self.action_space = spaces.Dict(
-            horizon=spaces.Box(-4, 4, ()), vehicles=spaces.Sequence(wishes, stack=True)
+            horizon=spaces.Box(-4, 4, ()), vehicles=spaces.Sequence(row, stack=True)
         )
         self._world = world
         self._loop: greenlet | None = None
@@ -49,8 +49,8 @@ class SchedulingEnv(gymnasium.Env[Observation, dict[str, Any]]):
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
         self.close()
-        self.config, burden = self._world(self.np_random)
-        run = DryRun(self.config, burden, self)
+        self.config, cost = self._world(self.np_random)
+        run = DryRun(self.config, cost, self)
 
         def play() -> None:
             for record in run.rounds():
@@ -64,10 +64,10 @@ class SchedulingEnv(gymnasium.Env[Observation, dict[str, Any]]):
 
     def step(self, action: dict[str, Any]) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         given = action["vehicles"][: len(self.rows)]
-        wishes = np.zeros((len(self.rows), PER_VEHICLE))
-        wishes[: len(given)] = given
+        outputs = np.zeros((len(self.rows), PER_VEHICLE))
+        outputs[: len(given)] = given
         plan = learned.to_plan(
-            self.offer, self.rows, learned.Action(float(action["horizon"]), wishes)
+            self.offer, self.rows, learned.Action(float(action["horizon"]), outputs)
         )
         observation, closed = self._resume(plan), self._closed
         reward = sum(float(round_worth(r.effective_steps, r.round_s)) for r in closed)
@@ -79,7 +79,7 @@ class SchedulingEnv(gymnasium.Env[Observation, dict[str, Any]]):
             self._loop.throw(GreenletExit)
 
     def schedule(self, offer: Offer) -> Plan:
-        """Called by the round loop."""
+        """Suspend the round loop, which calls this, until `step` brings an action."""
         rows = learned.candidates(offer)
         if not len(rows):
             return Plan(rows, offer.window_s())

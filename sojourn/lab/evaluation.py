@@ -1,4 +1,4 @@
-"""Schedulers side by side on identical traffic."""
+"""Compares schedulers on identical traffic."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,9 +43,9 @@ class _Timed:
         return plan
 
 
-def measure(config: Config, burden: TaskCost, scheduler: Scheduler) -> Figures:
+def measure(config: Config, cost: TaskCost, scheduler: Scheduler) -> Figures:
     timed = _Timed(scheduler)
-    run = DryRun(config, burden, timed)
+    run = DryRun(config, cost, timed)
     figures = summarise(list(run.rounds()), config.fleet.size)
     figures["decision_ms"] = 1000 * float(np.mean(timed.seconds))
     predictor = run.strategy.selector.predictor
@@ -74,10 +74,10 @@ def summarise(rounds: Sequence[RoundRecord], vehicles: int) -> Figures:
     }
 
 
-def clairvoyant(config: Config, burden: TaskCost) -> Figures:
-    """For each of greedy's rounds, the least time in which as much could have been delivered."""
+def clairvoyant(config: Config, cost: TaskCost) -> Figures:
+    """Return the shortest time in which greedy's rounds could have delivered as much."""
     greedy = build_scheduler(settings.load(config, {"scheduler.name": "greedy"}))
-    run, tracks = DryRun(config, burden, greedy), Tracks()
+    run, tracks = DryRun(config, cost, greedy), Tracks()
     visits: dict[int, list[float]] = {}  # its node, when it was first heard, and when last
 
     def hear(beacons: Beacons) -> None:
@@ -86,7 +86,7 @@ def clairvoyant(config: Config, burden: TaskCost) -> Figures:
             visits.setdefault(visit, [node, beacons.time_s, 0])[2] = beacons.time_s
 
     run.grid.listen(hear)
-    step_s = burden.step_samples * run.grid.hardware.sample_s
+    step_s = cost.step_samples * run.grid.hardware.sample_s
     rounds = [record for record in run.rounds() if record.delivered]
     node, first_s, last_s = np.array(list(visits.values())).T
     last_s = np.where(last_s == tracks.now_s, np.inf, last_s + run.grid.beacon_s)
@@ -95,7 +95,7 @@ def clairvoyant(config: Config, burden: TaskCost) -> Figures:
         near = (last_s > record.start_s) & (first_s < record.start_s + record.round_s)
         ready_s = np.maximum(first_s[near] - record.start_s, 0) + 2 * config.radio.overhead_s
         rows = node[near].astype(int)
-        able = ready_s, last_s[near] - record.start_s, step_s[rows], burden.full_steps[rows]
+        able = ready_s, last_s[near] - record.start_s, step_s[rows], cost.full_steps[rows]
         seconds.append(shortest_round_s(*able, len(record.delivered), record.useful_steps))
     steps = np.mean([record.useful_steps for record in rounds])
     return {"round_s": float(np.nanmean(seconds)), "useful_steps": float(steps)}
@@ -110,13 +110,13 @@ def worlds(config: Config, seeds: int) -> Iterator[tuple[Config, TaskCost]]:
 def compare(
     cases: Sequence[tuple[Config, TaskCost]], names: Sequence[str]
 ) -> Iterator[tuple[str, list[Figures]]]:
-    """Each scheduler's figures, for each case."""
+    """Yield each scheduler's name with its figures for each case."""
     for name in names:
         if name == CLAIRVOYANT:
             yield name, [clairvoyant(*case) for case in cases]
             continue
-        chosen = [(settings.load(c, {"scheduler.name": name}), burden) for c, burden in cases]
-        yield name, [measure(c, burden, build_scheduler(c)) for c, burden in chosen]
+        chosen = [(settings.load(c, {"scheduler.name": name}), cost) for c, cost in cases]
+        yield name, [measure(c, cost, build_scheduler(c)) for c, cost in chosen]
 
 
 def mean_of(runs: list[Figures]) -> Figures:
@@ -126,25 +126,23 @@ def mean_of(runs: list[Figures]) -> Figures:
 def adaptability(
     cases: Sequence[tuple[Config, TaskCost]], name: str, calm: Figures
 ) -> Iterator[tuple[str, list[float]]]:
-    """For each stress and shift, the useful steps a second as a share of those in `calm`."""
+    """Yield, for each stress and shift, the useful steps a second as a share of `calm`'s."""
     for stress in STRESSES:
         kept = []
         for shift in SHIFTS:
             ((_, runs),) = compare(
-                [(stressed(c, stress, shift), burden) for c, burden in cases], [name]
+                [(stressed(c, stress, shift), cost) for c, cost in cases], [name]
             )
-            figures = mean_of(runs)
-            kept.append(
-                figures["useful_steps"]
-                / figures["round_s"]
-                * calm["round_s"]
-                / calm["useful_steps"]
-            )
+            kept.append(_steps_per_s(mean_of(runs)) / _steps_per_s(calm))
         yield stress, kept
 
 
+def _steps_per_s(figures: Figures) -> float:
+    return figures["useful_steps"] / figures["round_s"]
+
+
 def stressed(config: Config, stress: str, shift: float) -> Config:
-    """The paper's adaptability test: faster traffic, a narrower band, or slower computers."""
+    """Apply one of the paper's stresses: faster traffic, a narrower band, or slower computers."""
     changes: Mapping[str, Any] = {
         "mobility": {"traffic.tempo": config.traffic.tempo * (1 + shift)},
         "connectivity": {

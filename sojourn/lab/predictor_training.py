@@ -1,4 +1,4 @@
-"""What the sojourn predictor knows before a run begins: how vehicles drive in general."""
+"""Trains the sojourn predictor on how vehicles drive in general, before any run begins."""
 
 from pathlib import Path
 
@@ -38,7 +38,7 @@ def train_predictor(base: Config, path: Path, roads: int, steps: int) -> None:
 
 
 def _watch(base: Config, random: np.random.Generator) -> tuple[wdr.Inputs, torch.Tensor] | None:
-    config, burden = worlds.draw(base, random)
+    config, cost = worlds.draw(base, random)
     tracks, visits, rows, sojourns_s = Tracks(), wdr.Visits(config.seed), [], []
 
     def hear(beacons: Beacons) -> None:
@@ -47,7 +47,7 @@ def _watch(base: Config, random: np.random.Generator) -> tuple[wdr.Inputs, torch
         rows.extend(new_rows)
         sojourns_s.extend(new_sojourns_s)
 
-    with MobileGrid(None, config, min_vehicles=0, backend=DryBackend(burden)) as grid:
+    with MobileGrid(None, config, min_vehicles=0, backend=DryBackend(cost)) as grid:
         grid.listen(hear)
         grid.sleep(WATCH_S)
     if not rows:

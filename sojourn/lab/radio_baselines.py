@@ -1,5 +1,7 @@
-"""What the federated radio policy is measured against: learners that share nothing or
-everything, and the best that a tiny cell allows."""
+"""The baselines of the federated radio policy.
+
+They are learners that share nothing or everything, and exhaustive search in a tiny cell.
+"""
 
 import copy
 import itertools
@@ -21,14 +23,14 @@ MAX_COMBINATIONS = 2_000_000
 
 
 def independent(units: RadioUnits) -> Iterator[Callable[[], Policy]]:
-    """Each unit learns alone. Yields the maker of their joint policy after each round."""
+    """Let each unit learn alone, and yield the maker of their joint policy after each round."""
     cells = [slice(unit, unit + 1) for unit in range(units.scenario.units)]
     for agents in _learners(units, cells):
         yield lambda agents=agents: _side_by_side([agent.policy() for agent in agents])  # type: ignore[misc]
 
 
 def centralised(units: RadioUnits) -> Iterator[Callable[[], Policy]]:
-    """One learner has all the cells' experience, and takes all their gradient steps."""
+    """Let one learner have all the cells' experience, and take all their gradient steps."""
     for (agent,) in _learners(units, [slice(None)]):
         yield agent.policy
 
@@ -55,7 +57,7 @@ def _side_by_side(policies: Sequence[Policy]) -> Policy:
 def best_reward(
     world: World, vehicles: Vehicles, powers: Sequence[float], ratios: Sequence[float]
 ) -> float:
-    """Of one slot in a single cell of a single world, over every allocation on a grid."""
+    """Return the best reward of one slot in a lone cell, over every allocation on a grid."""
     options = np.array([(SILENT, 0, 0), *itertools.product(range(world.channels), powers, ratios)])
     busy = np.flatnonzero(vehicles.queue[0, 0])
     if len(options) ** len(busy) > MAX_COMBINATIONS:

@@ -1,4 +1,4 @@
-"""Decisions that were made, kept for learning, and drawn as padded batches."""
+"""A replay buffer of the scheduler's decisions, which are drawn as padded batches."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -33,12 +33,12 @@ class Replay:
 
 
 def outputs(network: Network, decisions: list[Decision]) -> tuple[Tensor, Tensor, Tensor]:
-    """The offers' numbers, the per-vehicle outputs of all offers in a row, and whose each is."""
+    """Return each offer's vote, all offers' per-vehicle outputs, and the offer of each output."""
     device = next(network.parameters()).device
     tokens = pad_sequence([decision.tokens for decision in decisions], batch_first=True)
     ends = torch.tensor([len(decision.tokens) for decision in decisions])
     counts = torch.tensor([len(decision.action.vehicles) for decision in decisions])
     place = torch.arange(tokens.shape[1])
     own = ((place < ends[:, None]) & (place >= (ends - counts)[:, None])).to(device)
-    votes, wishes, _ = network(tokens.to(device))
-    return (votes * own).sum(dim=1) / own.sum(dim=1), wishes[own], own.nonzero()[:, 0]
+    votes, per_vehicle, _ = network(tokens.to(device))
+    return (votes * own).sum(dim=1) / own.sum(dim=1), per_vehicle[own], own.nonzero()[:, 0]

@@ -22,7 +22,7 @@ IMITATION_SHARE = 0.6
 def train(
     config: Config, out: Path, encoder: EncoderName, paper: bool, episodes: int, predictor: bool
 ) -> Iterator[dict[str, Any]]:
-    """Yields each row of `curves.csv`. POLICY is the best checkpoint so far, LATEST the last."""
+    """Yield each row of `curves.csv`. POLICY is the best checkpoint so far, LATEST the last."""
     check_free(str(out))
     out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)  # these networks are too small to share out, and it keeps seeds exact

@@ -13,7 +13,7 @@ TRAFFIC_SEEDS = 1000 + np.arange(3)  # few, so that the traffic is cached; none 
 
 
 def vary_road(base: Config, random: np.random.Generator) -> dict[str, settings.Scalar]:
-    """The given traffic, or else a mix of grids and of highways that are not sparse."""
+    """Vary the given traffic, or else draw a grid or a highway that is not sparse."""
     changes: dict[str, settings.Scalar] = {"seed": int(random.choice(TRAFFIC_SEEDS))}
     if "source" not in base.traffic.model_fields_set:
         roads = [("grid", 3.0), ("grid", 7.0), ("grid", 11.0), ("highway", 10.0), ("highway", 20.0)]
@@ -39,12 +39,12 @@ def draw(base: Config, random: np.random.Generator) -> tuple[Config, TaskCost]:
     private = random.random() < 0.3  # then all take as many steps, and budgets run out
     epoch_steps = np.ceil((np.full(count, sizes.mean()) if private else sizes) / train.batch_size)
     full_steps = (train.epochs * epoch_steps).astype(np.int64)
-    turns = math.ceil(1.1 * config.rounds * cohort / count)
+    updates = math.ceil(1.1 * config.rounds * cohort / count)
     return config, TaskCost(
         examples=sizes.astype(np.int64),
         step_samples=sizes / epoch_steps * (0.4 if private else 1),
         full_steps=full_steps,
         quality=random.beta(5, 2, count),
         model_bytes=round(around(200_000, 8)),
-        lifetime_steps=turns * int(full_steps[0]) if private else UNLIMITED_STEPS,
+        lifetime_steps=updates * int(full_steps[0]) if private else UNLIMITED_STEPS,
     )

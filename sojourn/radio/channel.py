@@ -20,6 +20,8 @@ Flags = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class Cells:
+    """Where the roadside units stand, and how far each reaches."""
+
     centres_m: Floats  # (units, 2)
     radius_m: float
 
@@ -28,7 +30,7 @@ class Cells:
         return cls(np.zeros((1, 2)), math.inf)
 
     def distances_m(self, position_m: Floats) -> Floats:
-        """From each position (a row) to each unit (a column)."""
+        """Return the distance from each position (a row) to each unit (a column)."""
         offset = position_m[:, None] - self.centres_m
         return np.asarray(np.hypot(offset[..., 0], offset[..., 1]))
 
@@ -50,7 +52,7 @@ def watts(power_dbm: Floats | float) -> Floats:
 
 
 def umi_path_loss_db(distance_m: Floats, carrier_ghz: float) -> tuple[Floats, Floats]:
-    """With a clear line of sight, and with a blocked one."""
+    """Return the loss with a clear line of sight, and the loss with a blocked one."""
     rise_m = UNIT_HEIGHT_M - VEHICLE_HEIGHT_M
     log_range = np.log10(np.hypot(np.maximum(distance_m, MIN_DISTANCE_M), rise_m))
     log_carrier = math.log10(carrier_ghz)
@@ -62,7 +64,7 @@ def umi_path_loss_db(distance_m: Floats, carrier_ghz: float) -> tuple[Floats, Fl
 
 
 def paper_path_loss_db(distance_m: Floats) -> Floats:
-    """MR-VFL's Table I: 40 dB at one metre, and an exponent of 4."""
+    """Return the loss of MR-VFL's Table I, which is 40 dB at one metre with an exponent of 4."""
     return np.asarray(40 + 40 * np.log10(np.maximum(distance_m, 1.0)))
 
 
@@ -72,7 +74,7 @@ def sight_probability(distance_m: Floats) -> Floats:
 
 
 def uniforms(seed: int, trips: Ints, tick: int, count: int) -> Floats:
-    """`count` numbers in (0, 1) for each trip: SplitMix64 used as a hash of the arguments."""
+    """Return `count` numbers in (0, 1) for each trip, by hashing the arguments with SplitMix64."""
     salt = np.uint64((seed * 0xD1342543DE82EF95 + tick * 0xA0761D6478BD642F) % 2**64)
     mixed = (trips.astype(np.uint64)[:, None] ^ salt) + np.arange(
         1, count + 1, dtype=np.uint64
@@ -121,7 +123,7 @@ class Channel:
         return loss_db, loss_db
 
     def _terrain(self, position_m: Floats) -> tuple[Floats, Floats]:
-        """Two random fields per unit, as sums of plane waves: one normal, one uniform."""
+        """Return a normal and a uniform random field for each unit, as sums of plane waves."""
         wave_vectors, phases = self._waves
         angles = (position_m @ wave_vectors + phases).reshape(len(position_m), -1, 2, WAVES)
         shadow = np.cos(angles[:, :, 0]).sum(axis=-1) * math.sqrt(2 / WAVES)

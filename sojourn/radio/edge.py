@@ -78,7 +78,7 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True)
 class World:
-    """What differs between cells has an entry per unit."""
+    """The constants of the world. Those that differ between cells have an entry for each unit."""
 
     unit_hz: Floats
     arrival: Floats  # a vehicle's chance of a new task in a slot
@@ -93,7 +93,7 @@ class World:
     def draw_cells(
         units: int, spread: float, random: np.random.Generator
     ) -> tuple[Floats, Floats, Floats, Floats]:
-        """The first four fields. Each runs evenly from 1/e^spread to e^spread times its usual."""
+        """Draw the first four fields. Each spans e^−spread to e^spread times its usual value."""
         levels = np.linspace(-spread, spread, units) if units > 1 else np.zeros(1)
         cpu, arrival, size, clutter = (np.exp(random.permutation(levels)) for _ in range(4))
         return 20e9 * cpu, np.minimum(0.5 * arrival, 1), USUAL_BITS * size**0.5, clutter**3
@@ -135,7 +135,7 @@ class Service(NamedTuple):
 
 
 def serve(world: World, vehicles: Vehicles, wanted: Allocation) -> Service:
-    """One slot's work on each vehicle's oldest task. Changes nothing."""
+    """Return one slot's work on each vehicle's oldest task, without changing the vehicles."""
     busy, bits, weights = vehicles.queue > 0, vehicles.bits, world.weights
     channel, power, offload = noma.project(wanted, busy, world.channels)
     sent_w = power * VEHICLE_W
@@ -188,7 +188,7 @@ def serve(world: World, vehicles: Vehicles, wanted: Allocation) -> Service:
 
 
 def _jain(speed_bps: Floats, busy: Flags) -> tuple[Floats, Floats]:
-    """Over the busy vehicles, and as it would be without each of them."""
+    """Return Jain's index over the busy vehicles, and as it would be without each of them."""
     squares = speed_bps**2
     total, norm, count = (x.sum(axis=-1, keepdims=True) for x in (speed_bps, squares, busy))
     whole = total**2 / np.maximum(count * norm, 1)
@@ -246,7 +246,7 @@ class EdgeNetwork:
         present = gain[..., 0] > 0
         chance, size, dense, cpu, charge = self._random.random((5, *origin.shape))
         queue = queue.astype(np.int64) + (present & (chance < world.arrival[:, None]))
-        begins = (queue > 0) & (bits == 0)  # a task's size is drawn when its turn comes
+        begins = (queue > 0) & (bits == 0)  # a task's size is drawn when work on it begins
         self._new = origin != self._seats
         self.vehicles = Vehicles(
             gain=gain * self._random.standard_exponential(gain.shape),  # Rayleigh

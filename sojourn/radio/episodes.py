@@ -68,10 +68,10 @@ class Scenario:
         return Played(np.stack(seen, axis=2), Allocation(*allocation), Service(*service))
 
     def score(self, policy: Policy, coverage: Coverage) -> dict[str, float]:
-        """Every policy meets the very same episodes."""
+        """Return a policy's metrics. Every policy meets the very same episodes."""
         return self.play(policy, coverage, TEST_WORLDS, np.random.default_rng(0)).metrics()
 
 
 def columns_of(seen: Observation) -> Floats:
-    """Indexed by `Seen`."""
+    """Return the observation with its columns first, so that `Seen` indexes them."""
     return np.moveaxis(seen, -1, 0).astype(np.float64)

@@ -37,13 +37,15 @@ class Heuristic:
         channels = max(int(seen[Seen.CHANNELS].max()), 1)
         # Everyone starts out offloading. In each response, some of those who gain least drop out.
         sending, offload = busy, 0.5 * busy
-        most = np.minimum(busy.sum(axis=-1, keepdims=True), round(self.crowding * channels))
+        limit = np.minimum(busy.sum(axis=-1, keepdims=True), round(self.crowding * channels))
         for left in reversed(range(RESPONSES)):
             offload, saving = self._respond(seen, received, power, sending, offload, channels)
             saving -= self.leak_toll * np.log10(1 + seen[Seen.LEAK] * power)
             rank = np.argsort(np.argsort(np.where(sending, -saving, np.inf), axis=-1), axis=-1)
             count = sending.sum(axis=-1, keepdims=True)
-            gaining = np.minimum((sending & (saving > self.toll)).sum(axis=-1, keepdims=True), most)
+            gaining = np.minimum(
+                (sending & (saving > self.toll)).sum(axis=-1, keepdims=True), limit
+            )
             sending = sending & (rank < gaining + (count - gaining) * left // (left + 1))
         offload, _ = self._respond(seen, received, power, sending, offload, channels)
         return Allocation(noma.deal(received, sending, channels), power, offload * sending)
@@ -57,9 +59,9 @@ class Heuristic:
         offload: Floats,
         channels: int,
     ) -> tuple[Floats, Floats]:
-        """Each vehicle's best ratio while the others keep theirs, and what it saves by it."""
+        """Return each vehicle's best ratio while the others keep theirs, and what it saves by it."""
         bits, cycles, cpu_hz = seen[Seen.BITS], seen[Seen.CYCLES], np.maximum(seen[Seen.CPU_HZ], 1)
-        receiver = noma.Receiver(group_size=4, least_sinr=0)
+        receiver = noma.Receiver(group_size=4, min_sinr=0)
         heard = noma.groups(noma.deal(received, sending, channels), received, channels, 4)
         noise = np.ones((*bits.shape[:-1], channels))
         rate_bps = noma.group_rates_bps(heard, received, noise, seen[Seen.WIDTH_HZ], receiver)

@@ -16,7 +16,7 @@ SILENT = -1
 
 class Allocation(NamedTuple):
     channel: Ints  # a sub-channel, or SILENT
-    power: Floats  # as a share of the vehicle's most
+    power: Floats  # as a share of the vehicle's full power
     offload: Floats  # the share of its task that the unit computes
 
 
@@ -24,30 +24,33 @@ class Allocation(NamedTuple):
 class Receiver:
     group_size: int = 3  # signals that it can tell apart on one sub-channel
     residual: float = 0.01  # of a decoded signal's power, left after cancelling it
-    least_sinr: float = 0.25  # below it a signal is not decoded, and so not cancelled
+    min_sinr: float = 0.25  # below it a signal is not decoded, and so not cancelled
 
 
 def sinrs(falling_w: Floats, noise_w: Floats, receiver: Receiver) -> Floats:
-    """For one sub-channel's signals on the last axis, the strongest first. 0 where SIC fails."""
+    """Return the SINRs of one sub-channel's signals, or 0 for those that cannot be decoded.
+
+    The signals lie on the last axis, the strongest first.
+    """
     weaker_w = np.zeros_like(falling_w)
     weaker_w[..., :-1] = np.cumsum(falling_w[..., :0:-1], axis=-1)[..., ::-1]
     result = np.empty_like(falling_w)
     for rank in range(falling_w.shape[-1]):
         sinr = falling_w[..., rank] / (noise_w + weaker_w[..., rank])
-        decoded = sinr >= receiver.least_sinr
+        decoded = sinr >= receiver.min_sinr
         result[..., rank] = sinr * decoded
         noise_w = noise_w + falling_w[..., rank] * np.where(decoded, receiver.residual, 1.0)
     return result
 
 
 def deal(received: Floats, sending: Flags, channels: Ints | int) -> Ints:
-    """Sub-channels in turn, by falling received power, so that a group's signals lie far apart."""
+    """Deal out sub-channels by falling received power, so that a group's signals lie far apart."""
     order = np.argsort(-received * sending, axis=-1, kind="stable")
     return np.where(sending, np.argsort(order, axis=-1) % np.maximum(channels, 1), SILENT)
 
 
 def project(allocation: Allocation, may_send: Flags, channels: int) -> Allocation:
-    """The nearest allocation within the limits. `groups` sees to the size of a group."""
+    """Return the nearest allocation within the limits. `groups` limits the size of a group."""
     channel, power, offload = (
         np.fmax(part, low) for part, low in zip(allocation, (SILENT, 0, 0), strict=True)
     )
@@ -77,7 +80,7 @@ def groups(channel: Ints, received: Floats, channels: int, size: int) -> Groups:
 def group_rates_bps(
     heard: Groups, received_w: Floats, noise_w: Floats, width_hz: Floats | float, receiver: Receiver
 ) -> Floats:
-    """Each seat's rate. `noise_w`, with other cells' interference, ends in (units, channels)."""
+    """Return each seat's rate. `noise_w` includes interference, and ends in (units, channels)."""
     falling_w = np.zeros((noise_w.size, receiver.group_size))
     falling_w[heard.group, heard.rank] = received_w.ravel()[heard.seat]
     efficiency = np.zeros(received_w.size)
@@ -89,7 +92,7 @@ def group_rates_bps(
 def noise_and_interference_w(
     heard: Groups, sent_w: Floats, gain: Floats, channels: int, width_hz: float
 ) -> Floats:
-    """At each unit on each sub-channel. `gain` ends in (units, seats, units)."""
+    """Return the power at each unit on each sub-channel. `gain` ends in (units, seats, units)."""
     *_, units, seats, _ = gain.shape
     cell, sub_channel = np.divmod(heard.group, channels)
     stray_w = gain.reshape(-1, units)[heard.seat] * sent_w.ravel()[heard.seat, None]

@@ -26,7 +26,7 @@ _AS_A_TASK = {
 
 @dataclass(frozen=True)
 class NomaUploads:
-    most_channels: int
+    max_channels: int
     new_policy: Callable[[], Policy]  # it sets the powers, and those set the groups
     receiver: noma.Receiver
 
@@ -48,8 +48,8 @@ class NomaUploads:
     def _in_cell(
         self, full_w: Floats, radio_hz: Floats, band_hz: float, noise_w_per_hz: float
     ) -> tuple[Floats, Floats]:
-        """Rates and bandwidths. An upload that its group has no room for gets none, and waits."""
-        channels = min(len(full_w), self.most_channels)
+        """Return rates and bandwidths. An upload for which its group has no room waits."""
+        channels = min(len(full_w), self.max_channels)
         width_hz = band_hz / channels
         seen = np.zeros((len(full_w), len(Seen)), np.float32)
         seen[:, list(_AS_A_TASK)] = list(_AS_A_TASK.values())

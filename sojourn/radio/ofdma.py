@@ -18,7 +18,7 @@ def rate_bps(
 
 
 def narrowed_rate_bps(rate_bps: Floats, bandwidth_hz: Floats, share: Floats | float) -> Floats:
-    """The rate on a share of the bandwidth, with the same power and so a better SNR."""
+    """Return the rate on a share of the bandwidth, with the same power and so a better SNR."""
     if not np.isfinite(rate_bps).all():
         return rate_bps
     snr = np.expm1(np.log(2) * np.minimum(rate_bps / bandwidth_hz, 500))
@@ -26,7 +26,7 @@ def narrowed_rate_bps(rate_bps: Floats, bandwidth_hz: Floats, share: Floats | fl
 
 
 def fair_shares(demand_hz: Floats, band_hz: float) -> Floats:
-    """Max-min fairness: small demands are met, and the others split what is left evenly."""
+    """Share max-min fairly: small demands are met, and the others split the rest evenly."""
     if demand_hz.sum() <= band_hz:
         return demand_hz
     rising = np.sort(demand_hz)
@@ -46,7 +46,7 @@ class Links:
 
 
 def allocate(links: Links, band_hz: float) -> Floats:
-    """Each link's bandwidth. A broadcast claims the band once, however many listen."""
+    """Return each link's bandwidth. A broadcast claims the band once, however many listen."""
     rows = np.arange(len(links.cell))
     bandwidth_hz = np.empty(len(rows))
     for cell in set(links.cell.tolist()):
@@ -64,7 +64,7 @@ def allocate(links: Links, band_hz: float) -> Floats:
 
 
 def link_rates_bps(links: Links, bandwidth_hz: Floats, band_hz: float, unit_w: float) -> Floats:
-    """Links of one cell are orthogonal. Other cells' links interfere, spread over the band."""
+    """Return each link's rate. Only other cells' links interfere, spread over the band."""
     up = links.broadcast == UPLINK
     rows, units = np.arange(len(up)), links.gain.shape[1]
     sent_w = np.where(up, links.power_w, unit_w * bandwidth_hz / band_hz)
@@ -84,7 +84,7 @@ def link_rates_bps(links: Links, bandwidth_hz: Floats, band_hz: float, unit_w: f
 
 
 def uplink_interference_w(links: Links) -> Floats:
-    """At each unit, from the vehicles of other cells."""
+    """Return the power that reaches each unit from the vehicles of other cells."""
     return np.asarray((links.power_w * (links.broadcast == UPLINK)) @ _foreign_gain(links))
 
 

@@ -1,4 +1,7 @@
-"""Who trains, for how many steps, and when they upload. What is named here loads no torch."""
+"""A scheduler decides who trains, for how many steps, and when each uploads.
+
+None of the names here loads torch.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What a good round is (MR-VFL, Eq. 34), for the planner and for training alike."""
+"""The worth of a round (MR-VFL, Eq. 34), which both the planner and training maximise."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ BEST_ALPHA_EXPONENT, ALPHA_PENALTY = 0.1, 0.39
 
 
 def round_worth(useful_steps: Floats | float, round_s: Floats | float) -> Floats:
-    """In logarithms, so that one policy serves tasks and roads of any scale."""
+    """Return the worth in logarithms, so that one policy serves tasks and roads of any scale."""
     return np.asarray(np.log1p(useful_steps) - TIME_WEIGHT * np.log(np.maximum(round_s, 1e-3)))
 
 
@@ -21,5 +21,5 @@ def alpha_efficiency(exponent: Floats) -> Floats:
 
 
 def jain_index(counts: Ints) -> float:
-    """1 when all have had as many turns, and 1/n when one has had them all."""
+    """Return 1 if all made equally many local updates, and 1/n if one vehicle made them all."""
     return float(counts.sum() ** 2 / (len(counts) * (counts**2).sum())) if counts.any() else 1.0

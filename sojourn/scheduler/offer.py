@@ -19,14 +19,14 @@ MIN_SHARE = 1e-3
 
 
 def affordable_steps(window_s: Floats, transfer_s: Floats, step_s: Floats, cap: Ints) -> Ints:
-    """Local steps that fit in a vehicle's time window (MR-VFL, Eq. 21, counted in steps)."""
+    """Return the local steps that fit in each vehicle's time window (MR-VFL, Eq. 21)."""
     steps = np.floor((window_s - transfer_s) / np.maximum(step_s, 1e-30))
     return np.asarray(np.clip(steps, 0, cap), np.int64)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A scheduler's wishes (Eq. 33). `Offer.fill` grants them as far as the limits allow."""
+    """A scheduler proposes a plan (Eq. 33), and `Offer.fill` enforces the limits."""
 
     rows: Ints  # the vehicles to take, the most wanted first
     window_s: Floats  # for each vehicle of the offer: by when its upload should have ended
@@ -36,6 +36,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Choice:
+    """One vehicle that was selected, with its orders and its booked upload."""
+
     row: int  # of the offer that it answers
     assignment: Assignment
     cell: int
@@ -44,22 +46,24 @@ class Choice:
 
 @dataclass(frozen=True)
 class Experience:
-    """What the server has seen of each vehicle's earlier turns."""
+    """What the server has seen of each vehicle's earlier local updates."""
 
-    turns: Ints
+    attempts: Ints
     deliveries: Ints
     last_round: Ints
     loss: Floats  # as last reported; 0 if never
 
 
 class Calendar:
+    """The planned use of one cell's band over time."""
+
     def __init__(self, band_hz: float) -> None:
         self._band_hz = band_hz
         self._times_s = [-math.inf]
         self._used_hz = [0.0]  # from each time until the next
 
     def earliest_s(self, ready_s: float, air_s: float, bandwidth_hz: float) -> float:
-        """The first start, from `ready_s` on, with this much bandwidth free throughout."""
+        """Return the first start from `ready_s` on with this much bandwidth free throughout."""
         start_s = ready_s
         for index in range(bisect.bisect_right(self._times_s, ready_s) - 1, len(self._times_s) - 1):
             if self._times_s[index] >= start_s + air_s:
@@ -68,9 +72,9 @@ class Calendar:
                 start_s = self._times_s[index + 1]
         return start_s
 
-    def book(self, start_s: float, end_s: float, bandwidth_hz: float) -> None:
-        for index in range(self._split(start_s), self._split(end_s)):
-            self._used_hz[index] += bandwidth_hz
+    def book(self, choice: Choice) -> None:
+        for index in range(self._split(choice.assignment.slot_s), self._split(choice.upload_end_s)):
+            self._used_hz[index] += choice.assignment.bandwidth_hz
 
     def _split(self, time_s: float) -> int:
         index = bisect.bisect_left(self._times_s, time_s)
@@ -82,12 +86,12 @@ class Calendar:
 
 @dataclass(frozen=True)
 class Offer:
-    """The vehicles that are free now, and the places to fill. Nothing here is from the future."""
+    """The vehicles that are free now, with a row for each. Nothing here is from the future."""
 
     server_round: int
     now_s: float
     deadline_s: float
-    places: int
+    slots: int  # how many vehicles are wanted
     vehicles: VehicleStatus
     sojourn_s: Floats  # predicted, on the safe side
     typical_sojourn_s: Floats
@@ -102,12 +106,12 @@ class Offer:
     margin: float = 0.1  # ξ of Eq. 9
     elapsed_s: float = 0.0  # of this round
     round_steps: float = 0.0  # assigned in this round, and not known to be lost
-    mean_turns: float = 0.0  # over the whole fleet
+    mean_attempts: float = 0.0  # over the whole fleet
     arrivals_per_s: float = 0.0
 
     @cached_property
     def transfer_s(self) -> Floats:
-        """All of a turn but its steps."""
+        """The seconds that a local update takes apart from its steps."""
         return self._lead_s + self.model_bits / self.vehicles.upload_bps
 
     @cached_property
@@ -122,20 +126,23 @@ class Offer:
         return (self.deadline_s - self.now_s) / (1 + self.margin)
 
     def window_s(self, boldness: Floats | float = 0.0) -> Floats:
-        """A boldness of 0 plans on the safe sojourn, and one of 1 on the typical."""
+        """Return the seconds that each vehicle has until it leaves or the deadline comes.
+
+        A boldness of 0 plans on the safe sojourn, and a boldness of 1 on the typical one.
+        """
         sojourn_s = self.sojourn_s ** (1 - boldness) * self.typical_sojourn_s**boldness
         return np.asarray(np.minimum(sojourn_s / (1 + self.margin), self.deadline_window_s))
 
     def steps_within(self, window_s: Floats) -> Ints:
-        """The steps that each vehicle can give, or 0 where they are too few."""
+        """Return the steps that each vehicle can make in its window, or 0 if they are too few."""
         cap = np.minimum(self.vehicles.full_steps, self.vehicles.steps_left)
         steps = affordable_steps(window_s, self.transfer_s, self.vehicles.step_s, cap)
         return np.where(steps >= self.required_steps, steps, 0)
 
     def fill(self, plan: Plan) -> list[Choice]:
-        """Give the planned vehicles the steps that fit, and the earliest free upload slot.
+        """Give the planned vehicles the steps that fit, and the earliest free time to upload.
 
-        Whatever the plan says, the band, the deadline, the budgets and the places hold.
+        Whatever the plan says, the band, the deadline, the budgets and the number of slots hold.
         """
         vehicles = self.vehicles
         window_s = np.minimum(np.nan_to_num(plan.window_s, posinf=math.inf), self.deadline_window_s)
@@ -149,10 +156,10 @@ class Offer:
 
         calendars: dict[int, Calendar] = defaultdict(lambda: Calendar(self.band_hz))
         for booked in self.in_flight:
-            _book(calendars[booked.cell], booked)
+            calendars[booked.cell].book(booked)
         choices: list[Choice] = []
         for row in dict.fromkeys(plan.rows.tolist()):
-            if len(choices) >= self.places:
+            if len(choices) >= self.slots:
                 break
             cell, upload = int(self.cell[row]), (float(air_s[row]), float(bandwidth_hz[row]))
             fitted = self._fit(row, int(affordable[row]), window_s[row], *upload, calendars[cell])
@@ -168,7 +175,7 @@ class Offer:
                 bandwidth_hz=upload[1],
             )
             choices.append(Choice(row, assignment, cell, assignment.slot_s + upload[0]))
-            _book(calendars[cell], choices[-1])
+            calendars[cell].book(choices[-1])
         return choices
 
     @cached_property
@@ -185,19 +192,15 @@ class Offer:
             slot_s = calendar.earliest_s(idle_s + steps * step_s, air_s, hz)
             if (late_s := slot_s + air_s - self.now_s - window_s) <= 1e-9:
                 return steps, slot_s
-            # No slot is free that late, so stop training early enough for an earlier one.
+            # The band is taken that late, so stop training in time for an earlier upload.
             steps -= math.ceil(min(late_s, air_s) / max(step_s, 1e-30))
         return None
 
 
-def _book(calendar: Calendar, choice: Choice) -> None:
-    calendar.book(choice.assignment.slot_s, choice.upload_end_s, choice.assignment.bandwidth_hz)
-
-
 class Scheduler(Protocol):
-    """Asked at the start of a round, and again whenever a place is open and vehicles are free."""
+    """A scheduler is asked whenever a round has an open slot and vehicles are free."""
 
-    # Places to be offered for each update that is needed. None follows the observed losses.
+    # Slots to be offered for each update that is needed. None follows the observed losses.
     over_selection: float | None
 
     def schedule(self, offer: Offer) -> Plan: ...

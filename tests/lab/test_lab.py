@@ -23,13 +23,13 @@ SMALL = settings.load(
 
 def test_a_dry_run_keeps_the_time_of_a_real_one(tmp_path):
     summary = run(tmp_path, traffic__source="highway", rounds=3, strategy__recipe="paper")
-    ((config, burden),) = evaluation.worlds(
+    ((config, cost),) = evaluation.worlds(
         settings.load(
             QUICK, {"traffic.source": "highway", "rounds": 3, "strategy.recipe": "paper"}
         ),
         1,
     )
-    rounds = list(DryRun(config, burden).rounds())
+    rounds = list(DryRun(config, cost).rounds())
     assert rounds[-1].start_s + rounds[-1].round_s == pytest.approx(summary.virtual_s, rel=1e-3)
     assert sum(r.useful_steps for r in rounds) == sum(
         int(a["steps"]) for a in table(tmp_path / "attempts.csv") if a["alpha"]
@@ -50,7 +50,7 @@ def test_the_environment_passes_gymnasiums_checks():
 
 def test_imitation_learns_and_a_broken_constraint_raises_its_price():
     small = Shape(layers=1, width=32)
-    recipe = Recipe(small, small, 4, 2, updates=30, least_jain=1.0, most_lost=1.0, trial_worlds=1)
+    recipe = Recipe(small, small, 4, 2, updates=30, min_jain=1.0, max_lost=1.0, trial_worlds=1)
     trainer, untrained = (Trainer(SMALL, recipe, torch.device("cpu")) for _ in range(2))
     curve, lessons = list(trainer.episodes()), trainer._lessons.draw(64)
     assert trainer._distance(lessons).mean() < 0.3 * untrained._distance(lessons).mean()

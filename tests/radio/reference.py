@@ -92,7 +92,7 @@ class Reference:
         self.noise_rise[unit] += noise_w / thermal_w / world.channels
         for rank, car in enumerate(group):
             sinr = car.received_w / (noise_w + sum(c.received_w for c in group[rank + 1 :]))
-            decoded = sinr >= world.receiver.least_sinr
+            decoded = sinr >= world.receiver.min_sinr
             car.rate_bps = world.width_hz * math.log2(1 + sinr) if decoded else 0.0
             noise_w += car.received_w * (world.receiver.residual if decoded else 1)
 

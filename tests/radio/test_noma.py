@@ -15,7 +15,7 @@ def rates(received_w, channel, receiver, channels=1):
 
 @given(st.lists(st.floats(1e-6, 1e9), min_size=1, max_size=8))
 def test_perfect_cancellation_reaches_the_channels_capacity(received_w):
-    perfect = Receiver(group_size=8, residual=0, least_sinr=0)
+    perfect = Receiver(group_size=8, residual=0, min_sinr=0)
     total = rates(received_w, [0] * len(received_w), perfect).sum()
     assert total == pytest.approx(np.log2(1 + sum(received_w)))
 
@@ -26,8 +26,8 @@ def test_a_decoded_signal_leaves_a_residual():
 
 
 def test_a_signal_that_is_not_decoded_drowns_the_next():
-    assert rates([10, 9], [0, 0], Receiver(least_sinr=1.5)).tolist() == [0, 0]
-    assert rates([10, 9], [0, 1], Receiver(least_sinr=1.5), channels=2).all()
+    assert rates([10, 9], [0, 0], Receiver(min_sinr=1.5)).tolist() == [0, 0]
+    assert rates([10, 9], [0, 1], Receiver(min_sinr=1.5), channels=2).all()
 
 
 def test_a_full_group_keeps_its_strongest():

@@ -7,7 +7,7 @@ from sojourn.scheduler import Offer
 from sojourn.scheduler.offer import Experience
 
 
-def offer(step_s, sojourn_s, steps_left=99, turns=0, deliveries=0, loss=0.0, **changes):
+def offer(step_s, sojourn_s, steps_left=99, attempts=0, deliveries=0, loss=0.0, **changes):
     """A 40-step task. Downloads are instant; an upload takes 1 s on 30 of the 50 MHz."""
     count = len(step_s)
     vehicles = replace(
@@ -23,11 +23,11 @@ def offer(step_s, sojourn_s, steps_left=99, turns=0, deliveries=0, loss=0.0, **c
         server_round=1,
         now_s=0.0,
         deadline_s=100.0,
-        places=count,
+        slots=count,
         vehicles=vehicles,
         sojourn_s=sojourn_s,
         typical_sojourn_s=sojourn_s,
-        past=Experience(zeros + turns, zeros + deliveries, zeros, zeros + loss),
+        past=Experience(zeros + attempts, zeros + deliveries, zeros, zeros + loss),
         cell=zeros,
         in_flight=[],
         model_bits=30e6,

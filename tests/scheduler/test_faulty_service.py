@@ -157,7 +157,7 @@ def test_a_window_may_be_infinite_and_one_that_is_not_used_may_be_over():
 @pytest.mark.parametrize("name", NAMES)
 def test_the_plans_of_our_own_schedulers_are_valid_answers(name):
     scheduler = build_scheduler(settings.load({"scheduler.name": name}))
-    for changes in ({}, {"places": 1}, {"now_s": 101.0}, {"keeps_partial_work": False}):
+    for changes in ({}, {"slots": 1}, {"now_s": 101.0}, {"keeps_partial_work": False}):
         shown = offer([0.1, 1, 2, 1], [np.inf, 30, 9, 0], **changes)
         plan = scheduler.schedule(shown)
         answer = wire.Answer.model_validate_json(wire.Answer.of(plan).model_dump_json())

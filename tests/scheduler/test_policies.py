@@ -33,20 +33,20 @@ def test_a_plan_sets_amplification_and_bandwidth():
 
 
 def test_filter_takes_only_finishers_and_shares_the_band_equally():
-    choices = decide(Filter(0), offer([1, 1, 3, 1], [99, 30, 99, 99], places=4))
+    choices = decide(Filter(0), offer([1, 1, 3, 1], [99, 30, 99, 99], slots=4))
     assert steps(choices) == {0: 40, 3: 40}
     assert choices[0].assignment.bandwidth_hz == pytest.approx(12.5e6)
 
 
 def test_oort_prefers_high_loss_unless_it_comes_slowly():
-    known = {"turns": 1, "deliveries": 1, "loss": [1.0, 2.0, 3.0], "places": 1}
+    known = {"attempts": 1, "deliveries": 1, "loss": [1.0, 2.0, 3.0], "slots": 1}
     assert list(steps(decide(Oort(0), offer([1, 1, 2], [99] * 3, **known)))) == [1]
 
 
 def test_feddate_takes_a_surplus_only_of_the_unreliable():
     def taken(deliveries):
         return len(
-            decide(FedDate(), offer([1] * 9, [99] * 9, turns=9, deliveries=deliveries, places=5))
+            decide(FedDate(), offer([1] * 9, [99] * 9, attempts=9, deliveries=deliveries, slots=5))
         )
 
     assert (taken(9), taken(7)) == (4, 5)
@@ -70,9 +70,9 @@ def test_the_clairvoyant_bound_by_hand():
         st.tuples(st.integers(0, 3), st.floats(), st.floats(), st.floats()), min_size=4, max_size=4
     )
 )
-def test_no_plan_can_break_the_band_the_deadline_or_a_budget(wishes):
-    rows, *numbers = map(np.array, zip(*wishes, strict=True))
-    choices = offer([3, 1, 2, 3], [9] * 4, steps_left=35, places=3).fill(Plan(rows, *numbers))
+def test_no_plan_can_break_the_band_the_deadline_or_a_budget(entries):
+    rows, *numbers = map(np.array, zip(*entries, strict=True))
+    choices = offer([3, 1, 2, 3], [9] * 4, steps_left=35, slots=3).fill(Plan(rows, *numbers))
     assert len({choice.row for choice in choices}) == len(choices) <= 3
     for choice in choices:
         slot_s, given = choice.assignment.slot_s, choice.assignment
@@ -100,8 +100,8 @@ def test_a_vehicle_below_the_least_steps_is_not_scheduled():
 
 
 def test_greedy_takes_the_fastest_until_it_is_too_far_ahead():
-    assert steps(decide(Greedy(3), offer([2, 1], [999, 999], turns=[0, 3], places=1))) == {1: 40}
-    assert steps(decide(Greedy(3), offer([2, 1], [999, 999], turns=[0, 4], places=1))) == {0: 40}
+    assert steps(decide(Greedy(3), offer([2, 1], [999, 999], attempts=[0, 3], slots=1))) == {1: 40}
+    assert steps(decide(Greedy(3), offer([2, 1], [999, 999], attempts=[0, 4], slots=1))) == {0: 40}
 
 
 def test_a_full_band_delays_the_second_upload_or_cuts_its_steps():

@@ -13,6 +13,8 @@ Seed = int | np.random.Generator | None
 
 
 class Random:
+    """Chooses uniformly, as FedAvg does."""
+
     over_selection: float | None = 1.0
 
     def __init__(self, seed: Seed = None) -> None:
@@ -32,17 +34,21 @@ class Random:
 
 
 class Filter(Random):
+    """Chooses uniformly among the vehicles that are predicted to finish all their steps."""
+
     def schedule(self, offer: Offer) -> Plan:
         window_s, vehicles = offer.window_s(), offer.vehicles
         steps = offer.steps_within(window_s)
         finishers = np.flatnonzero(steps >= np.clip(vehicles.steps_left, 1, vehicles.full_steps))
-        equal_hz = offer.band_hz / (offer.places + len(offer.in_flight))
+        equal_hz = offer.band_hz / (offer.slots + len(offer.in_flight))
         share = equal_hz / vehicles.bandwidth_hz if np.isfinite(equal_hz) else 1.0
         return Plan(self.random.permutation(finishers), window_s, share)
 
 
 @dataclass
 class Greedy:
+    """Takes the vehicles with the most steps a second until delivery, within a fairness limit."""
+
     fairness_limit: int = 3
     over_selection: float | None = None
 
@@ -51,9 +57,9 @@ class Greedy:
         steps = offer.steps_within(window_s)
         able = np.flatnonzero(steps)
         seconds_per_step = offer.transfer_s[able] / steps[able] + offer.vehicles.step_s[able]
-        turns = offer.past.turns[able]
-        over_limit = np.maximum(turns - turns.min(initial=2**31) - self.fairness_limit, 0)
-        return Plan(able[np.lexsort((turns, seconds_per_step, over_limit))], window_s)
+        attempts = offer.past.attempts[able]
+        over_limit = np.maximum(attempts - attempts.min(initial=2**31) - self.fairness_limit, 0)
+        return Plan(able[np.lexsort((attempts, seconds_per_step, over_limit))], window_s)
 
 
 @dataclass
@@ -76,7 +82,10 @@ CLIP_QUANTILE, PACE_QUANTILE = 0.95, 0.3
 
 
 class Oort(Random):
-    """Nodes report their mean loss, which stands in for Oort's root mean square."""
+    """Oort (Lai et al., 2021) ranks by statistical utility, penalises the slow, and explores.
+
+    Nodes report their mean loss, which stands in for Oort's root mean square.
+    """
 
     over_selection: float | None = 1.1
 
@@ -85,8 +94,8 @@ class Oort(Random):
         able = np.flatnonzero(offer.steps_within(window_s))
         if not len(able):
             return Plan(able, window_s)
-        turn_s = np.maximum(offer.transfer_s + vehicles.full_steps * vehicles.step_s, 1e-9)[able]
-        pace = np.minimum(1, np.quantile(turn_s, PACE_QUANTILE) / turn_s) ** 2
+        update_s = np.maximum(offer.transfer_s + vehicles.full_steps * vehicles.step_s, 1e-9)[able]
+        pace = np.minimum(1, np.quantile(update_s, PACE_QUANTILE) / update_s) ** 2
         size, known = np.maximum(vehicles.examples[able], 1), past.deliveries[able] > 0
 
         utility = size * np.where(past.loss[able] > 0, past.loss[able], 1)
@@ -98,7 +107,7 @@ class Oort(Random):
         explore = able[~known][np.argsort(lots[~known])]
 
         share = max(LAST_EXPLORATION, FIRST_EXPLORATION * DECAY ** (offer.server_round - 1))
-        count = self.random.binomial(offer.places, share)
+        count = self.random.binomial(offer.slots, share)
         return Plan(np.concatenate([explore[:count], exploit, explore[count:]]), window_s)
 
 
@@ -107,19 +116,27 @@ QUEUE_WEIGHT = 0.1
 
 
 class FedDate:
+    """A reconstruction of FEDDATE-CS from its description in MR-VFL, and not its authors' code.
+
+    It ranks by an upper confidence bound on delivery in time, plus a Lyapunov queue of the local
+    updates that are owed. It takes a surplus until the expected deliveries cover the need.
+    """
+
     over_selection: float | None = MAX_SURPLUS
 
     def schedule(self, offer: Offer) -> Plan:
         window_s, past = offer.window_s(), offer.past
         able = np.flatnonzero(offer.steps_within(window_s))
-        turns = past.turns[able]
-        on_time = (past.deliveries[able] + 1) / (turns + 1)
-        bound = np.minimum(on_time + np.sqrt(1.5 * math.log(offer.server_round) / (turns + 1)), 1)
-        queue = np.maximum(offer.mean_turns - turns, 0)
-        turn_s = offer.vehicles.full_steps[able] * offer.vehicles.step_s[able]
-        order = np.lexsort((turn_s, -(bound + QUEUE_WEIGHT * queue)))
+        attempts = past.attempts[able]
+        on_time = (past.deliveries[able] + 1) / (attempts + 1)
+        bound = np.minimum(
+            on_time + np.sqrt(1.5 * math.log(offer.server_round) / (attempts + 1)), 1
+        )
+        queue = np.maximum(offer.mean_attempts - attempts, 0)
+        update_s = offer.vehicles.full_steps[able] * offer.vehicles.step_s[able]
+        order = np.lexsort((update_s, -(bound + QUEUE_WEIGHT * queue)))
 
         at_work = len(offer.in_flight)
-        needed = round((offer.places + at_work) / MAX_SURPLUS) - at_work
+        needed = round((offer.slots + at_work) / MAX_SURPLUS) - at_work
         expected_before = np.cumsum(on_time[order]) - on_time[order]
         return Plan(able[order][expected_before < needed], window_s)

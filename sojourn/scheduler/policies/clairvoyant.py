@@ -1,4 +1,4 @@
-"""How short a round could be for someone who knew every arrival and departure."""
+"""A lower bound on a round's length, for someone who knew every arrival and departure."""
 
 import numpy as np
 from scipy import optimize, sparse
@@ -9,20 +9,20 @@ from sojourn.numerics import Floats, Ints
 def shortest_round_s(
     ready_s: Floats, leaves_s: Floats, step_s: Floats, full_steps: Ints, updates: int, steps: float
 ) -> float:
-    """The soonest that `updates` vehicles can deliver `steps` steps between them.
+    """Return the soonest that `updates` vehicles can deliver `steps` steps between them.
 
     `ready_s` is when each could deliver with no steps done. The radio is taken to be free and
     steps to be divisible, so no scheduler can do better.
     """
     count = len(ready_s)
-    most_steps = np.clip((leaves_s - ready_s) / step_s, 0, full_steps)
+    max_steps = np.clip((leaves_s - ready_s) / step_s, 0, full_steps)
     # The variables: whether each vehicle is chosen, each one's steps, and the round's length.
     one, each = np.ones((1, count)), sparse.eye(count)
     rows = [
         ([one, None, None], updates, updates),
         ([None, one, None], steps, np.inf),
         ([-each, each, None], 0, np.inf),
-        ([sparse.diags(most_steps), -each, None], 0, np.inf),
+        ([sparse.diags(max_steps), -each, None], 0, np.inf),
         ([sparse.diags(ready_s), sparse.diags(step_s), -one.T], -np.inf, 0),
     ]
     heights = [1, 1, count, count, count]

@@ -25,6 +25,8 @@ class State(NamedTuple):
 
 
 class Mamba2(nn.Module):
+    """The Mamba-2 block (Dao and Gu, 2024), with the parameters of `mamba_ssm.Mamba2`."""
+
     def __init__(
         self, d_model: int, d_state: int = 16, d_conv: int = 4, expand: int = 2, headdim: int = 64
     ) -> None:
@@ -63,7 +65,7 @@ class Mamba2(nn.Module):
 
 
 def rms_norm(norm: Any, values: Tensor) -> Tensor:
-    """As calling the layer, which on a CPU makes several more passes over the values."""
+    """Apply an RMSNorm layer, in fewer passes over the values than its own call makes on a CPU."""
     length = torch.linalg.vector_norm(values, dim=-1, keepdim=True)
     scale = torch.rsqrt(length.square() / values.shape[-1] + norm.eps)
     return torch.mul(values * scale, norm.weight)
@@ -72,7 +74,7 @@ def rms_norm(norm: Any, values: Tensor) -> Tensor:
 def _step(
     x: Tensor, step: Tensor, rate: Tensor, b: Tensor, c: Tensor, memory: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The recurrence itself, for one arrival: its time does not depend on what came before."""
+    """Run the recurrence for one input, in a time that does not depend on what came before."""
     step = step[:, 0, :, None, None]
     memory = memory * (step * rate[:, None, None]).exp() + step * b[..., None] * x[:, 0, :, None]
     return (c[:, None] @ memory).transpose(1, 2), memory
@@ -81,7 +83,7 @@ def _step(
 def _scan(
     x: Tensor, step: Tensor, rate: Tensor, b: Tensor, c: Tensor, memory: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Matrix products within each chunk, and the recurrence only from one chunk to the next."""
+    """Scan by matrix products within each chunk, and by the recurrence only between chunks."""
     length = x.shape[1]
 
     def chunked(values: Tensor) -> Tensor:
@@ -111,7 +113,7 @@ def _decay(logarithm: Tensor) -> Tensor:
 
 @cache
 def _has_kernels() -> bool:
-    """Whether mamba-ssm imports. A build for another torch or CUDA fails in many ways."""
+    """Say whether mamba-ssm imports. A build for another torch or CUDA fails in many ways."""
     try:
         from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined  # noqa: F401
     except (Exception, SystemExit) as error:
@@ -162,7 +164,7 @@ class MambaEncoder(nn.Module):
 
 
 class TransformerEncoder(nn.Module):
-    """Causal, like the others. Its state is all that it has read."""
+    """This encoder is causal like the others, and its state is all that it has read."""
 
     def __init__(self, layers: int, width: int) -> None:
         super().__init__()
@@ -185,7 +187,7 @@ def encoder(shape: Shape) -> nn.Module:
 
 
 class Network(nn.Module):
-    """For each candidate: its own outputs, and a vote on one number for the whole offer."""
+    """Gives each candidate its own outputs, and a vote on one number for the whole offer."""
 
     def __init__(self, shape: Shape, per_vehicle: int = PER_VEHICLE) -> None:
         super().__init__()

@@ -21,7 +21,7 @@ LOSS_PRICE = 2.0  # of the share of a cohort that is lost
 
 @dataclass
 class Planner:
-    turn_price: float = 0.3  # a turn more than the others costs this share of a vehicle's worth
+    attempt_price: float = 0.3  # taken off a vehicle's worth for each attempt above the mean
     handicap: float = 0.7  # the share of its usual steps that is taken off that worth
     over_selection: float | None = 1.0
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
@@ -51,16 +51,16 @@ class Planner:
     def _action(
         self, offer: Offer, rows: Ints, horizon: float, boldness: float, share: float
     ) -> Action:
-        wishes = np.tile([0.0, boldness, share, BEST_ALPHA_EXPONENT], (len(rows), 1))
-        window_s = learned.to_plan(offer, rows, Action(horizon, wishes)).window_s
+        outputs = np.tile([0.0, boldness, share, BEST_ALPHA_EXPONENT], (len(rows), 1))
+        window_s = learned.to_plan(offer, rows, Action(horizon, outputs)).window_s
         steps = offer.steps_within(window_s)[rows]
-        typical = max(1.0, float(np.sort(steps)[-offer.places :].mean()))
-        ahead = offer.past.turns[rows] - offer.mean_turns
-        # All get about as many turns, so it pays to take a vehicle when it can do more than usual.
+        typical = max(1.0, float(np.sort(steps)[-offer.slots :].mean()))
+        ahead = offer.past.attempts[rows] - offer.mean_attempts
+        # All get about as many attempts, so it pays to take a vehicle when it beats its usual.
         usual = learned.usual_steps(offer, rows)
-        worth = (steps - self.handicap * usual) / typical - self.turn_price * ahead
-        wishes[:, learned.PRIORITY] = np.clip(worth, -4, 4)
-        return Action(horizon, wishes)
+        worth = (steps - self.handicap * usual) / typical - self.attempt_price * ahead
+        outputs[:, learned.PRIORITY] = np.clip(worth, -4, 4)
+        return Action(horizon, outputs)
 
 
 class _Futures:
@@ -69,11 +69,12 @@ class _Futures:
     def __init__(self, offer: Offer, rows: Ints, random: np.random.Generator) -> None:
         self._offer, self._rows = offer, rows
         safe_s, typical_s = (
-            np.clip(s, 1e-3, learned.LONGEST_S) for s in (offer.sojourn_s, offer.typical_sojourn_s)
+            np.clip(s, 1e-3, learned.MAX_UPDATE_S)
+            for s in (offer.sojourn_s, offer.typical_sojourn_s)
         )
         spread = np.log(np.maximum(typical_s / safe_s, 1.01)) / SAFE_DEVIATIONS
         self._stay_s = typical_s * np.exp(spread * random.normal(size=(ROLLOUTS, len(safe_s))))
-        gaps_s = random.exponential(size=(ROLLOUTS, offer.places)) / max(offer.arrivals_per_s, 1e-3)
+        gaps_s = random.exponential(size=(ROLLOUTS, offer.slots)) / max(offer.arrivals_per_s, 1e-3)
         self._arrival_s = gaps_s.cumsum(axis=1)
         self._newcomer = rows[random.integers(len(rows), size=gaps_s.shape)]
         self._scale_s = learned.time_scale_s(offer, rows)
@@ -87,16 +88,16 @@ class _Futures:
         booked_s = max((c.upload_end_s - offer.now_s for c in offer.in_flight), default=0.0)
         close_s = np.where(kept, end_s, self._stay_s[:, chosen]).max(axis=1, initial=booked_s)
 
-        # Places left open go to spare vehicles when a loss shows, and then to newcomers.
-        open_places = (offer.places - kept.sum(axis=1))[:, None]
-        place, spares = np.arange(offer.places), len(self._rows) - len(chosen)
+        # Slots left open go to spare vehicles when a loss shows, and then to newcomers.
+        open_slots = (offer.slots - kept.sum(axis=1))[:, None]
+        slot, spares = np.arange(offer.slots), len(self._rows) - len(chosen)
         lost_s = np.where(kept, 0, self._stay_s[:, chosen]).max(axis=1, initial=0)[:, None]
-        waited_s = self._arrival_s[:, np.maximum(place - spares, 0)]
-        start_s = np.where(place < spares, lost_s, waited_s)
-        start_s = np.where(place < open_places, start_s, np.nan)
+        waited_s = self._arrival_s[:, np.maximum(slot - spares, 0)]
+        start_s = np.where(slot < spares, lost_s, waited_s)
+        start_s = np.where(slot < open_slots, start_s, np.nan)
         row = self._newcomer
         soonest_s = start_s + offer.transfer_s[row] + vehicles.step_s[row]
-        if offer.places > len(chosen):  # they will be given until the horizon too
+        if offer.slots > len(chosen):  # they will be given until the horizon too
             close_s = np.maximum(close_s, self._scale_s * np.exp(action.horizon))
         close_s = np.fmax(close_s, np.fmax.reduce(soonest_s, axis=1))
         close_s = np.minimum(close_s, offer.deadline_s - offer.now_s)
@@ -106,7 +107,7 @@ class _Futures:
         )
         steps = steps + np.nansum(late_steps, axis=1)
 
-        lost_share = (~kept).sum(axis=1) / (offer.places + len(offer.in_flight))
+        lost_share = (~kept).sum(axis=1) / (offer.slots + len(offer.in_flight))
         return float(
             (round_worth(steps, offer.elapsed_s + close_s) - LOSS_PRICE * lost_share).mean()
         )

@@ -1,4 +1,4 @@
-"""Sojourn prediction: the tracks that beacons leave, the interface, and the kinematic predictor."""
+"""Sojourn prediction: the tracks that beacons leave, and the predictor that needs no training."""
 
 import math
 from collections import defaultdict
@@ -39,6 +39,8 @@ class Moments:
 
 
 class Tracks:
+    """A roadside unit's memory of each vehicle's last seconds, and of the visits that ended."""
+
     def __init__(self) -> None:
         self.node_id = np.empty(0, np.uint64)
         self.latest: Moments | None = None
@@ -65,7 +67,7 @@ class Tracks:
         self.now_s = beacons.time_s
 
     def moments(self, beacons: Beacons) -> Moments:
-        """These vehicles with their past, without hearing them."""
+        """Return these vehicles with their past, and leave the tracks as they are."""
         return self._follow(beacons, is_new=False)[0]
 
     def state_dict(self) -> State:
@@ -119,6 +121,7 @@ CRAWL_MPS = 5.0  # a slower vehicle is waiting at a junction, and will soon move
 
 
 def kinematic_sojourn_s(position_m: Floats, velocity_mps: Floats, cells: Cells) -> Floats:
+    """Return the seconds that each vehicle stays in coverage if it keeps speed and heading."""
     if cells.radius_m == math.inf:
         return np.full(len(position_m), math.inf)
     speed_mps = np.hypot(*velocity_mps.T)
@@ -141,10 +144,10 @@ def kinematic_sojourn_s(position_m: Floats, velocity_mps: Floats, cells: Cells) 
 
 class Predictor(Protocol):
     def learn(self, tracks: Tracks, cells: Cells) -> None:
-        """Called after each set of beacons."""
+        """Learn from the tracks. This is called after each set of beacons."""
 
     def predict(self, moments: Moments, cells: Cells) -> tuple[Floats, Floats]:
-        """Seconds left in coverage: a safe figure, and a typical one."""
+        """Return the seconds left in coverage, as a safe figure and as a typical one."""
 
 
 class Kinematic:

@@ -97,7 +97,7 @@ class WideDeepRecurrent(nn.Module):
         )
 
     def forward(self, inputs: Inputs, wide: nn.Embedding | None = None) -> Tensor:
-        """The logarithms of the safe and of the typical sojourn."""
+        """Return the logarithms of the safe and of the typical sojourn."""
         drive = self.recurrent(inputs.recurrent)[1][0]
         correction: Tensor = self.deep(torch.cat([inputs.deep, drive], dim=1))
         if wide is not None:
@@ -106,7 +106,7 @@ class WideDeepRecurrent(nn.Module):
 
 
 def loss_of(predicted: Tensor, log_true: Tensor) -> Tensor:
-    """The pinball loss of the safe sojourn, and the typical one's percentage error."""
+    """Return the pinball loss of the safe sojourn plus the typical one's percentage error."""
     short = log_true - predicted[:, 0]
     pinball = torch.maximum(QUANTILE * short, (QUANTILE - 1) * short)
     return 4 * pinball.mean() + (predicted[:, 1] - log_true).clamp(max=3).expm1().abs().mean()
@@ -122,10 +122,8 @@ class Visits:
 
     def ended(self, tracks: Tracks) -> tuple[list[tuple[Moments, int]], list[float]]:
         rows, sojourns_s = [], []
-        left_s, self._last_s = (
-            (self._last_s + tracks.now_s) / 2,
-            tracks.now_s,
-        )  # between two beacons
+        left_s = (self._last_s + tracks.now_s) / 2  # a vehicle leaves between two beacons
+        self._last_s = tracks.now_s
         for visit in tracks.ended:
             seen = self._pending.pop(visit, [])
             for index in self._random.permutation(len(seen))[:SAMPLES_A_VISIT]:
@@ -236,7 +234,7 @@ class LearnedPredictor:
             return np.asarray(self._network(inputs, self._wide).T, np.float64)
 
     def _score(self, inputs: Inputs, true_s: Floats, kinematic_s: Floats) -> None:
-        """Conformal calibration: shift the safe figure until it is too long just rarely enough."""
+        """Calibrate conformally, by shifting the safe figure until it is rarely enough too long."""
         safe, typical = self._logarithms(inputs)
         slack = np.log(true_s) - safe
         self.samples += len(true_s)

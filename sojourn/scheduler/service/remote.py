@@ -51,7 +51,7 @@ class Remote:
 
     @property
     def complaint(self) -> str:
-        """Why nobody is at work, if the service is the cause."""
+        """The reason why nobody is at work, if the service is the cause."""
         if self._idle_since is None:
             return ""
         return f"the scheduler at {self._url}: it gave work to nobody, though vehicles had time"
@@ -151,7 +151,7 @@ def _read(response: httpx.Response, max_bytes: int) -> bytearray:
 
 
 def _cause(error: Exception) -> str:
-    """One short line, whatever the service has put into the error."""
+    """Return one short line, whatever the service has put into the error."""
     text = str(error) or type(error).__name__
     if isinstance(error, ValidationError):
         first = error.errors()[0]

@@ -48,7 +48,7 @@ def create_app(make_scheduler: Callable[[], Scheduler], token: str = "") -> Fast
 
     @app.post("/v1/schedule", response_model=wire.Answer)
     def schedule(request: wire.Request) -> Response:
-        """A plan for one offer. The caller applies the hard limits to it."""
+        """Return a plan for one offer. The caller applies the hard limits to it."""
         with lock, seconds.time():
             scheduler = runs[request.run] = runs.get(request.run) or make_scheduler()
             runs.move_to_end(request.run)
@@ -80,7 +80,7 @@ def serve(make_scheduler: Callable[[], Scheduler], host: str, port: int, token: 
 
 
 def _refusal(request: Request, token: str) -> Response | None:
-    """Decided on the headers alone, before any of the body is read."""
+    """Refuse a request by its headers alone, before any of the body is read."""
     given = request.headers.get("authorization", "").encode()
     needs_token = token and request.url.path != "/health"
     if needs_token and not secrets.compare_digest(given, f"Bearer {token}".encode()):

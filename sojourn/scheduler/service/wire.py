@@ -5,7 +5,15 @@ from dataclasses import asdict, fields
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FailFast,
+    Field,
+    create_model,
+    model_validator,
+)
 
 from sojourn.protocol.fleet import UNLIMITED_STEPS, Assignment, VehicleStatus
 from sojourn.scheduler.offer import Choice, Experience, Offer, Plan
@@ -19,36 +27,37 @@ Finite = Annotated[float, Field(ge=-1e15, le=1e15)]
 Size = Annotated[float, Field(ge=0, le=1e15)]
 Count = Annotated[int, Field(ge=0, le=UNLIMITED_STEPS)]
 Positive = Annotated[int, Field(ge=1, le=UNLIMITED_STEPS)]
+NodeId = Annotated[int, Field(ge=0, lt=2**64)]
+Point = tuple[Finite, Finite]
 # JSON has no infinity, so this is the one string that an answer may give for a number.
 Window = Annotated[float, BeforeValidator(lambda value: math.inf if value == "Infinity" else value)]
+
+
+def _key(name: str) -> str:
+    """Return the JSON key of a field of the offer."""
+    return {"slots": "places", "attempts": "turns", "mean_attempts": "mean_turns"}.get(name, name)
 
 
 class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
 
 
-class Vehicles(_Body):
-    """A table by columns."""
+def _column(name: str) -> Any:
+    """Return the type of a column of the offer, which its unit decides unless it is listed."""
+    by_unit = {"m": Point, "mps": Point, "s": Size, "hz": Rate, "bps": Rate}
+    listed = {"node_id": NodeId, "full_steps": Positive, "quality": Finite, "loss": Size}
+    listed |= {"sojourn_s": Amount, "typical_sojourn_s": Amount}
+    entry = listed.get(name) or by_unit.get(name.rpartition("_")[2], Count)
+    return Annotated[list[entry], Field(max_length=MAX_VEHICLES)]  # type: ignore[valid-type]
 
-    node_id: Annotated[list[Annotated[int, Field(ge=0, lt=2**64)]], Field(max_length=MAX_VEHICLES)]
-    position_m: list[tuple[Finite, Finite]]
-    velocity_mps: list[tuple[Finite, Finite]]
-    step_s: list[Size]
-    prepare_s: list[Size]
-    examples: list[Count]
-    full_steps: list[Positive]
-    steps_left: list[Count]
-    quality: list[Finite]
-    bandwidth_hz: list[Rate]
-    download_bps: list[Rate]
-    upload_bps: list[Rate]
-    sojourn_s: list[Amount]
-    typical_sojourn_s: list[Amount]
-    cell: list[Count]
-    turns: list[Count]
-    deliveries: list[Count]
-    last_round: list[Count]
-    loss: list[Size]
+
+_STATUS, _PAST = ([field.name for field in fields(table)] for table in (VehicleStatus, Experience))
+_OWN = ["sojourn_s", "typical_sojourn_s", "cell"]
+_COLUMNS: dict[str, Any] = {_key(name): (_column(name), ...) for name in _STATUS + _OWN + _PAST}
+
+
+class Vehicles(create_model("Columns", __base__=_Body, **_COLUMNS)):  # type: ignore[misc]
+    """The offer's vehicles, as a table by columns."""
 
     @model_validator(mode="after")
     def _is_a_table(self) -> Self:
@@ -85,30 +94,35 @@ class Request(_Body):
 
     @classmethod
     def of(cls, run: str, offer: Offer) -> Self:
-        columns = (
-            vars(offer.vehicles) | vars(offer.past) | {n: getattr(offer, n) for n in _OWN_COLUMNS}
-        )
+        columns = vars(offer.vehicles) | vars(offer.past) | {n: getattr(offer, n) for n in _OWN}
         bookings = [
             Booking(cell=c.cell, upload_end_s=c.upload_end_s, **_booked(asdict(c.assignment)))
             for c in offer.in_flight
         ]
-        vehicles = Vehicles(**{name: column.tolist() for name, column in columns.items()})
-        scalars = {name: getattr(offer, name) for name in _scalars()}
+        vehicles = Vehicles(**{_key(name): column.tolist() for name, column in columns.items()})
+        scalars = {_key(name): getattr(offer, name) for name in _SCALARS}
         return cls(run=run, vehicles=vehicles, in_flight=bookings, **scalars)
 
     def offer(self) -> Offer:
-        columns = {name: np.array(column) for name, column in self.vehicles}
+        columns = {key: np.array(column) for key, column in self.vehicles}
         columns["node_id"] = np.array(self.vehicles.node_id, np.uint64)
         return Offer(
-            vehicles=VehicleStatus(*(columns[field.name] for field in fields(VehicleStatus))),
-            past=Experience(*(columns[field.name] for field in fields(Experience))),
+            vehicles=VehicleStatus(*(columns[_key(name)] for name in _STATUS)),
+            past=Experience(*(columns[_key(name)] for name in _PAST)),
             in_flight=[
                 Choice(-1, Assignment(**_booked(dict(b))), b.cell, b.upload_end_s)
                 for b in self.in_flight
             ],
-            **{name: columns[name] for name in _OWN_COLUMNS},  # type: ignore[arg-type]
-            **{name: getattr(self, name) for name in _scalars()},
+            **{name: columns[name] for name in _OWN},  # type: ignore[arg-type]
+            **{name: getattr(self, _key(name)) for name in _SCALARS},
         )
+
+
+_SCALARS = [
+    field.name
+    for field in fields(Offer)
+    if _key(field.name) in Request.model_fields.keys() - {"vehicles", "in_flight"}
+]
 
 
 class Policy(BaseModel, strict=True):
@@ -124,12 +138,12 @@ class Answer(_Body, strict=True):
     @classmethod
     def of(cls, plan: Plan) -> Self:
         """The plan is not checked here, so that the run that gets it can say what is wrong."""
-        wishes = np.broadcast_arrays(plan.window_s, plan.bandwidth_share, plan.alpha_exponent)
-        lists = [part.tolist() for part in (plan.rows, *wishes)]
+        columns = np.broadcast_arrays(plan.window_s, plan.bandwidth_share, plan.alpha_exponent)
+        lists = [part.tolist() for part in (plan.rows, *columns)]
         return cls.model_construct(**dict(zip(cls.model_fields, lists, strict=True)))
 
     def plan(self, vehicles: int) -> Plan:
-        """Raises ValueError unless this is a plan for an offer of so many vehicles."""
+        """Raise ValueError unless this is a plan for an offer of so many vehicles."""
         columns = {name: np.array(column, float) for name, column in self if name != "rows"}
         for name, column in columns.items():
             if len(column) != vehicles:
@@ -144,13 +158,6 @@ class Answer(_Body, strict=True):
             row = wrong.argmax()
             raise ValueError(f"window_s.{row} should be positive, but is {window_s[row]}")
         return Plan(rows, **columns)
-
-
-_OWN_COLUMNS = ("sojourn_s", "typical_sojourn_s", "cell")
-
-
-def _scalars() -> list[str]:
-    return [name for name in Request.model_fields if name not in ("run", "vehicles", "in_flight")]
 
 
 def _booked(values: dict[str, Any]) -> dict[str, Any]:
