@@ -3,12 +3,17 @@
 Built-in ones are listed by reference too, so that none is imported before it is chosen.
 """
 
+import contextlib
+import functools
+import inspect
 import pkgutil
+import traceback
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from sojourn.config import plugins
-from sojourn.errors import InputError
+from sojourn.errors import InputError, RunFailedError
 
 _POLICIES, _DATA = "sojourn.scheduler.policies", "sojourn.tasks.datasets"
 _STRATEGIES = ("AVFL", "FedAvg", "DHM", "Ruan", "FedNova", "FedBuff", "FedAsync", "FADAS", "Port")
@@ -16,7 +21,7 @@ _STRATEGIES = ("AVFL", "FedAvg", "DHM", "Ruan", "FedNova", "FedBuff", "FedAsync"
 BUILT_IN: dict[str, dict[str, str]] = {
     "strategy.name": {name.lower(): f"sojourn.strategies:{name}" for name in _STRATEGIES},
     "scheduler.name": {
-        "mamba": f"{_POLICIES}.learned:Learned",
+        "mamba": f"{_POLICIES}.learned:load_policy",
         "greedy": "sojourn.scheduler:Greedy",
         "random": "sojourn.scheduler:Random",
         "filter": "sojourn.scheduler:Filter",
@@ -24,7 +29,10 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "feddate": "sojourn.scheduler:FedDate",
         "planner": f"{_POLICIES}.planner:Planner",
     },
-    "radio.channel": {},
+    "radio.channel": {
+        "umi": "sojourn.radio.channel:umi_path_loss_db",
+        "mr-vfl": "sojourn.radio.channel:paper_path_loss_db",
+    },
     "task.name": {
         "fashion-mnist-sample": f"{_DATA}:fashion_mnist_sample",
         "fashion-mnist": f"{_DATA}:fashion_mnist",
@@ -42,9 +50,48 @@ def resolve(key: str, name: str) -> Any:
     if reference := BUILT_IN[key].get(name.lower()):
         return pkgutil.resolve_name(reference)
     if not plugins.is_reference(name):
-        choices = " or ".join(filter(None, [", ".join(BUILT_IN[key]), "module:Class"]))
+        names = [*BUILT_IN[key], *(["a service's URL"] if key == "scheduler.name" else [])]
+        choices = " or ".join(filter(None, [", ".join(names), "module:Class"]))
         raise InputError(f"{key} cannot be {name!r}: it should be {choices}.")
     return plugins.load(name, key)
+
+
+def bind(key: str, name: str, *given: str, **offered: Any) -> functools.partial[Any]:
+    """Return the plug-in with those of the `offered` arguments that its signature names.
+
+    `given` are the positional arguments that a function will be called with. A class gets none.
+    """
+    plugin = resolve(key, name)
+    given = () if isinstance(plugin, type) else given
+    try:
+        signature = inspect.signature(plugin)
+        wanted = {each: value for each, value in offered.items() if each in signature.parameters}
+        signature.bind(*given, **wanted)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{key}: cannot call {name}: {error}. It should be a class or a function, whose "
+            f"arguments have defaults or are among {', '.join([*given, *offered])}."
+        ) from None
+    return functools.partial(plugin, **wanted)
+
+
+@contextlib.contextmanager
+def blaming(key: str, name: str, action: str) -> Iterator[None]:
+    """Report whatever a plug-in raises before round 1 as wrong input, with its place."""
+    try:
+        yield
+    except InputError:
+        raise
+    except RunFailedError as error:  # one of our checks, which says all that is needed
+        raise InputError(f"{key}: {error}") from None
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        files = plugins.source_files(name) if plugins.is_reference(name) else []
+        own = [frame for frame in frames if Path(frame.filename).resolve() in files]
+        place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+        raise InputError(
+            f"{key}: {name} failed {action}{place}: {plugins.describe(error)}"
+        ) from error
 
 
 def names_in(key: str, value: str) -> list[str]:
