@@ -32,8 +32,6 @@ class SchedulingEnv(gymnasium.Env[Observation, dict[str, Any]]):
     in a greenlet, which is suspended at each offer.
     """
 
-    over_selection: float | None = 1.0
-
     def __init__(self, world: World) -> None:
         self.observation_space = spaces.Sequence(spaces.Box(-9, 9, (FEATURES,)), stack=True)  # type: ignore[assignment]
         row = spaces.Box(np.array([-9, 0, 0, 0], np.float32), np.array([9, 1, 1, 1], np.float32))

@@ -13,8 +13,9 @@ from sojourn.errors import RunFailedError
 from sojourn.lab.dry_run import DryRun, RoundRecord, TaskCost
 from sojourn.protocol.fleet import Beacons
 from sojourn.scheduler import Offer, Plan, Scheduler
-from sojourn.scheduler.factory import build_scheduler
+from sojourn.scheduler.factory import build_scheduler, is_service
 from sojourn.scheduler.objective import jain_index, round_worth
+from sojourn.scheduler.offer import ask, over_selection_of
 from sojourn.scheduler.policies.clairvoyant import shortest_round_s
 from sojourn.scheduler.prediction.predictor import Tracks
 from sojourn.scheduler.prediction.wdr import LearnedPredictor
@@ -34,11 +35,11 @@ class _Timed:
     seconds: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.over_selection = self.scheduler.over_selection
+        self.over_selection = over_selection_of(self.scheduler)
 
     def schedule(self, offer: Offer) -> Plan:
         began_s = time.perf_counter()
-        plan = self.scheduler.schedule(offer)
+        plan = ask(self.scheduler, offer)
         self.seconds.append(time.perf_counter() - began_s)
         return plan
 
@@ -111,6 +112,9 @@ def compare(
     cases: Sequence[tuple[Config, TaskCost]], names: Sequence[str]
 ) -> Iterator[tuple[str, list[Figures]]]:
     """Yield each scheduler's name with its figures for each case."""
+    for name in names:  # so that a wrong name does not show only after the others have run
+        if name != CLAIRVOYANT and not is_service(name):
+            build_scheduler(settings.load(cases[0][0], {"scheduler.name": name}))
     for name in names:
         if name == CLAIRVOYANT:
             yield name, [clairvoyant(*case) for case in cases]

@@ -1,4 +1,4 @@
-"""The channel gain of MR-VFL's Eq. 7: path loss, shadowing and fading.
+"""The cells, and the channel gain in them: path loss, shadowing and fading (MR-VFL, Eq. 7).
 
 The default follows the urban micro street canyon of 3GPP TR 38.901 (Tables 7.4.1-1, 7.4.2-1).
 A gain depends only on the seed, the place, the trip and the time, so every strategy meets the
@@ -6,6 +6,7 @@ same channel, whichever vehicles it schedules.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -15,7 +16,17 @@ from numpy.typing import NDArray
 
 from sojourn.numerics import Floats, Ints, stream
 
+NOISE_W_PER_HZ = 10 ** ((-174 - 30) / 10)
+UNIT_HEIGHT_M, VEHICLE_HEIGHT_M = 10.0, 1.5
+MIN_DISTANCE_M = 10.0  # the model is not fitted for less
+CLEAR_SHADOW_DB, BLOCKED_SHADOW_DB = 4.0, 7.82
+SHADOW_SCALE_M, SIGHT_SCALE_M = 13.0, 50.0
+RICE_FACTOR = 10 ** (9 / 10)
+WAVES = 16
+
 Flags = NDArray[np.bool_]
+# From distances to the loss in dB, or to the losses with a clear and with a blocked line of sight.
+PathLoss = Callable[[Floats], Floats | tuple[Floats, Floats]]
 
 
 @dataclass(frozen=True)
@@ -38,20 +49,11 @@ class Cells:
         return np.asarray((self.distances_m(position_m) <= self.radius_m).any(axis=1))
 
 
-NOISE_W_PER_HZ = 10 ** ((-174 - 30) / 10)
-UNIT_HEIGHT_M, VEHICLE_HEIGHT_M = 10.0, 1.5
-MIN_DISTANCE_M = 10.0  # the model is not fitted for less
-CLEAR_SHADOW_DB, BLOCKED_SHADOW_DB = 4.0, 7.82
-SHADOW_SCALE_M, SIGHT_SCALE_M = 13.0, 50.0
-RICE_FACTOR = 10 ** (9 / 10)
-WAVES = 16
-
-
 def watts(power_dbm: Floats | float) -> Floats:
     return np.asarray(10 ** ((power_dbm - 30) / 10))
 
 
-def umi_path_loss_db(distance_m: Floats, carrier_ghz: float) -> tuple[Floats, Floats]:
+def umi_path_loss_db(distance_m: Floats, carrier_ghz: float = 5.9) -> tuple[Floats, Floats]:
     """Return the loss with a clear line of sight, and the loss with a blocked one."""
     rise_m = UNIT_HEIGHT_M - VEHICLE_HEIGHT_M
     log_range = np.log10(np.hypot(np.maximum(distance_m, MIN_DISTANCE_M), rise_m))
@@ -65,7 +67,7 @@ def umi_path_loss_db(distance_m: Floats, carrier_ghz: float) -> tuple[Floats, Fl
 
 def paper_path_loss_db(distance_m: Floats) -> Floats:
     """Return the loss of MR-VFL's Table I, which is 40 dB at one metre with an exponent of 4."""
-    return np.asarray(40 + 40 * np.log10(np.maximum(distance_m, 1.0)))
+    return np.asarray(40 + 40 * np.log10(distance_m))
 
 
 def sight_probability(distance_m: Floats) -> Floats:
@@ -86,41 +88,51 @@ def uniforms(seed: int, trips: Ints, tick: int, count: int) -> Floats:
 
 @dataclass(frozen=True)
 class Channel:
+    """The gain between vehicles and units. `radio.factory` makes one from the settings."""
+
     cells: Cells
     seed: int
-    model: str = "umi"
-    carrier_ghz: float = 5.9
+    path_loss_db: PathLoss = umi_path_loss_db
     shadowing: bool = True
     fading: bool = True
+    # A plug-in may bring these in place of ours. They get positions and uniform draws.
+    shadowing_db: Callable[[Floats, Floats], Floats] | None = None
+    fading_gain: Callable[[Floats], Floats] | None = None
 
     def gains(self, position_m: Floats, trips: Ints, tick: int) -> Floats:
-        """Power gain between each vehicle (a row) and each unit (a column) in one fading block."""
+        """Return the power gain of each vehicle (a row) at each unit in one fading block."""
+        gain, in_sight = self.mean_gains(position_m)
+        if not self.fading:
+            return gain
+        draws = uniforms(self.seed, trips, tick, 2 * gain.shape[1])
+        if self.fading_gain:
+            return gain * self.fading_gain(draws[:, ::2])
+        scatter = np.sqrt(-np.log(draws[:, ::2])) * np.exp(2j * np.pi * draws[:, 1::2])
+        rice = RICE_FACTOR * in_sight
+        return np.asarray(gain * np.abs(np.sqrt(rice) + scatter) ** 2 / (rice + 1))
+
+    def mean_gains(self, position_m: Floats) -> tuple[Floats, Flags]:
+        """Return the gains with fading averaged out, and whether each line of sight is clear."""
         distance_m = self.cells.distances_m(position_m)
-        clear_db, loss_db = self._path_loss_db(distance_m)
+        clear_db, loss_db = self._losses_db(distance_m)
         in_sight = np.zeros(distance_m.shape, bool)
-        if self.shadowing:
+        if self.shadowing and self.shadowing_db:
+            loss_db = loss_db + self.shadowing_db(position_m, self.cells.centres_m)
+        elif self.shadowing:
             shadow, sight = self._terrain(position_m)
             in_sight = sight < sight_probability(distance_m)
             loss_db = np.where(
                 in_sight, clear_db + CLEAR_SHADOW_DB * shadow, loss_db + BLOCKED_SHADOW_DB * shadow
             )
-        gain = 10 ** (-loss_db / 10)
-        if self.fading:
-            draws = uniforms(self.seed, trips, tick, 2 * gain.shape[1])
-            scatter = np.sqrt(-np.log(draws[:, ::2])) * np.exp(2j * np.pi * draws[:, 1::2])
-            rice = RICE_FACTOR * in_sight
-            gain = gain * np.abs(np.sqrt(rice) + scatter) ** 2 / (rice + 1)
-        return gain
+        return 10 ** (-loss_db / 10), in_sight
 
     def planning_gain(self, distance_m: float) -> float:
-        """The median gain with the line of sight blocked."""
-        return float(10 ** (-self._path_loss_db(np.asarray(distance_m))[1] / 10))
+        """Return the median gain at this distance with the line of sight blocked."""
+        return float(10 ** (-self._losses_db(np.array([[distance_m]]))[1][0, 0] / 10))
 
-    def _path_loss_db(self, distance_m: Floats) -> tuple[Floats, Floats]:
-        if self.model == "umi":
-            return umi_path_loss_db(distance_m, self.carrier_ghz)
-        loss_db = paper_path_loss_db(distance_m)
-        return loss_db, loss_db
+    def _losses_db(self, distance_m: Floats) -> tuple[Floats, Floats]:
+        loss_db = self.path_loss_db(np.maximum(distance_m, 1.0))  # a logarithm needs more than 0
+        return loss_db if isinstance(loss_db, tuple) else (loss_db, loss_db)
 
     def _terrain(self, position_m: Floats) -> tuple[Floats, Floats]:
         """Return a normal and a uniform random field for each unit, as sums of plane waves."""

@@ -37,15 +37,13 @@ class Heuristic:
         channels = max(int(seen[Seen.CHANNELS].max()), 1)
         # Everyone starts out offloading. In each response, some of those who gain least drop out.
         sending, offload = busy, 0.5 * busy
-        limit = np.minimum(busy.sum(axis=-1, keepdims=True), round(self.crowding * channels))
+        cap = np.minimum(busy.sum(axis=-1, keepdims=True), round(self.crowding * channels))
         for left in reversed(range(RESPONSES)):
             offload, saving = self._respond(seen, received, power, sending, offload, channels)
             saving -= self.leak_toll * np.log10(1 + seen[Seen.LEAK] * power)
             rank = np.argsort(np.argsort(np.where(sending, -saving, np.inf), axis=-1), axis=-1)
             count = sending.sum(axis=-1, keepdims=True)
-            gaining = np.minimum(
-                (sending & (saving > self.toll)).sum(axis=-1, keepdims=True), limit
-            )
+            gaining = np.minimum((sending & (saving > self.toll)).sum(axis=-1, keepdims=True), cap)
             sending = sending & (rank < gaining + (count - gaining) * left // (left + 1))
         offload, _ = self._respond(seen, received, power, sending, offload, channels)
         return Allocation(noma.deal(received, sending, channels), power, offload * sending)
@@ -59,7 +57,7 @@ class Heuristic:
         offload: Floats,
         channels: int,
     ) -> tuple[Floats, Floats]:
-        """Return each vehicle's best ratio while the others keep theirs, and what it saves by it."""
+        """Return each vehicle's best ratio while the others keep theirs, and its saving."""
         bits, cycles, cpu_hz = seen[Seen.BITS], seen[Seen.CYCLES], np.maximum(seen[Seen.CPU_HZ], 1)
         receiver = noma.Receiver(group_size=4, min_sinr=0)
         heard = noma.groups(noma.deal(received, sending, channels), received, channels, 4)

@@ -3,19 +3,21 @@
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from sojourn.errors import RunFailedError
 from sojourn.numerics import Floats, Ints
 from sojourn.protocol.fleet import UNLIMITED_STEPS, Assignment, VehicleStatus
 from sojourn.radio.ofdma import narrowed_rate_bps
 from sojourn.scheduler.objective import BEST_ALPHA_EXPONENT
 
 MIN_SHARE = 1e-3
+MAX_OVER_SELECTION = 10
 
 
 def affordable_steps(window_s: Floats, transfer_s: Floats, step_s: Floats, cap: Ints) -> Ints:
@@ -32,6 +34,12 @@ class Plan:
     window_s: Floats  # for each vehicle of the offer: by when its upload should have ended
     bandwidth_share: Floats | float = 1.0  # of what its radio can use
     alpha_exponent: Floats | float = BEST_ALPHA_EXPONENT  # its cap on α is β to this power
+
+    def __post_init__(self) -> None:
+        # A scheduler may give lists, and an empty one would become an array of floats.
+        rows = np.asarray(self.rows)
+        object.__setattr__(self, "rows", rows if rows.size else rows.astype(np.int64))
+        object.__setattr__(self, "window_s", np.asarray(self.window_s, float))
 
 
 @dataclass(frozen=True)
@@ -108,6 +116,22 @@ class Offer:
     round_steps: float = 0.0  # assigned in this round, and not known to be lost
     mean_attempts: float = 0.0  # over the whole fleet
     arrivals_per_s: float = 0.0
+    # Gives `snr_db` and `rate_bps`. It is called only if a scheduler reads one of them.
+    measure: Callable[[], tuple[Floats, Floats]] | None = None
+
+    @property
+    def snr_db(self) -> Floats:
+        """Each uplink's present SNR, with shadowing. It is infinite where no radio is known."""
+        return self._uplinks[0]
+
+    @property
+    def rate_bps(self) -> Floats:
+        """The rate at which each vehicle could upload at that SNR, alone on its bandwidth."""
+        return self._uplinks[1]
+
+    @property
+    def speed_mps(self) -> Floats:
+        return np.asarray(np.hypot(*self.vehicles.velocity_mps.T))
 
     @cached_property
     def transfer_s(self) -> Floats:
@@ -179,6 +203,12 @@ class Offer:
         return choices
 
     @cached_property
+    def _uplinks(self) -> tuple[Floats, Floats]:
+        if self.measure:
+            return self.measure()
+        return np.full(len(self.vehicles), math.inf), np.full(len(self.vehicles), math.inf)
+
+    @cached_property
     def _lead_s(self) -> Floats:
         download_s = self.model_bits / self.vehicles.download_bps
         return 2 * self.overhead_s + download_s + self.vehicles.prepare_s
@@ -198,9 +228,39 @@ class Offer:
 
 
 class Scheduler(Protocol):
-    """A scheduler is asked whenever a round has an open slot and vehicles are free."""
+    """A scheduler is asked whenever a round has an open slot and vehicles are free.
 
-    # Slots to be offered for each update that is needed. None follows the observed losses.
-    over_selection: float | None
+    It may also have the attribute `over_selection`, and `needs_loss = True` if it is of no use
+    in a run that hides the vehicles' losses.
+    """
 
     def schedule(self, offer: Offer) -> Plan: ...
+
+
+def over_selection_of(scheduler: Scheduler) -> float | None:
+    """Return the slots to offer for each update that is needed. None follows the loss rate."""
+    return getattr(scheduler, "over_selection", 1.0)
+
+
+def ask(scheduler: Scheduler, offer: Offer) -> Plan:
+    """Return the scheduler's plan, or raise RunFailedError if it does not fit the offer."""
+    plan = scheduler.schedule(offer)
+    if fault := _fault_of(plan, len(offer.vehicles)):
+        raise RunFailedError(f"{type(scheduler).__name__}.schedule returned {fault}.")
+    return plan
+
+
+def _fault_of(plan: Any, count: int) -> str:
+    if not isinstance(plan, Plan):
+        return f"a {type(plan).__name__}, and not a Plan. Return Plan(rows, offer.window_s())"
+    rows = plan.rows
+    if rows.ndim != 1 or rows.dtype.kind not in "iu" or ((rows < 0) | (rows >= count)).any():
+        return (
+            f"the rows {np.array2string(rows, threshold=8)}. They should be a list of the offer's "
+            f"row numbers, from 0 to {count - 1}, and neither node ids nor a mask"
+        )
+    for name in ("window_s", "bandwidth_share", "alpha_exponent"):
+        shape = np.shape(getattr(plan, name))
+        if shape != (count,) and (shape or name == "window_s"):
+            return f"a {name} of shape {shape}. Give one entry for each of the {count} vehicles"
+    return ""

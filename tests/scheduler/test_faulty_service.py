@@ -12,9 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
-from sojourn.config import settings
+from sojourn.config import registry, settings
 from sojourn.errors import InputError, RunFailedError
-from sojourn.scheduler.factory import NAMES, build_scheduler
+from sojourn.scheduler.factory import build_scheduler
 from sojourn.scheduler.service import wire
 from sojourn.scheduler.service.remote import Remote
 from sojourn.server import checkpoint
@@ -121,6 +121,31 @@ def test_what_is_no_policy_is_refused_at_the_start(body):
         Remote(url, 60)
 
 
+FIRST_COLUMNS = """node_id position_m velocity_mps step_s prepare_s examples full_steps steps_left
+    quality bandwidth_hz download_bps upload_bps sojourn_s typical_sojourn_s cell turns deliveries
+    last_round loss"""
+FIRST_KEYS = """run vehicles in_flight server_round now_s deadline_s places model_bits band_hz
+    overhead_s keeps_partial_work least_steps margin elapsed_s round_steps mean_turns
+    arrivals_per_s"""
+
+
+@pytest.mark.parametrize(("wants", "more"), [({}, ""), ({"wants_snr": True}, " snr_db rate_bps")])
+def test_a_service_gets_no_key_that_it_may_not_know(wants, more):
+    requests, policy = [], says({"over_selection": 1} | wants)
+    with service(lambda body: requests.append(body) or says(GOOD)(body), policy) as url:
+        Remote(url, 60).schedule(OFFER)
+    assert set(requests[0]) == set(FIRST_KEYS.split())
+    assert set(requests[0]["vehicles"]) == set((FIRST_COLUMNS + more).split())
+
+
+def test_a_request_without_snr_makes_an_offer_of_unknown_radios():
+    shown = offer([1, 2], [9, 9], attempts=[4, 5], slots=1, mean_attempts=0.5)
+    body = wire.Request.of("a", shown).model_dump_json(exclude_none=True)
+    read = wire.Request.model_validate_json(body).offer()
+    assert (read.past.attempts.tolist(), read.slots, read.mean_attempts) == ([4, 5], 1, 0.5)
+    assert read.snr_db.tolist() == [math.inf] * 2
+
+
 WRONG = [
     *(({"window_s": [v, 9]}, "window_s.0") for v in (math.nan, "NaN", "9", None, 0, -1, -math.inf)),
     ({"window_s": [9, math.nan]}, "window_s.1"),
@@ -154,7 +179,7 @@ def test_a_window_may_be_infinite_and_one_that_is_not_used_may_be_over():
         assert Remote(url, math.inf).schedule(OFFER).window_s.tolist() == [math.inf, -1]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", registry.BUILT_IN["scheduler.name"])
 def test_the_plans_of_our_own_schedulers_are_valid_answers(name):
     scheduler = build_scheduler(settings.load({"scheduler.name": name}))
     for changes in ({}, {"slots": 1}, {"now_s": 101.0}, {"keeps_partial_work": False}):
@@ -162,6 +187,7 @@ def test_the_plans_of_our_own_schedulers_are_valid_answers(name):
         plan = scheduler.schedule(shown)
         answer = wire.Answer.model_validate_json(wire.Answer.of(plan).model_dump_json())
         assert shown.fill(answer.plan(4)) == shown.fill(plan)
+        assert bool(shown.fill(plan)) == (shown.now_s < shown.deadline_s)
 
 
 @pytest.mark.parametrize("answer", [plans([], 50), plans([0], 1e-9)], ids=["empty", "no time"])

@@ -9,16 +9,12 @@ import numpy as np
 from sojourn.scheduler.offer import Offer, Plan
 from sojourn.storage.state import State
 
-Seed = int | np.random.Generator | None
-
 
 class Random:
     """Chooses uniformly, as FedAvg does."""
 
-    over_selection: float | None = 1.0
-
-    def __init__(self, seed: Seed = None) -> None:
-        self.random = np.random.default_rng(seed)
+    def __init__(self, seed: int | None = None, random: np.random.Generator | None = None) -> None:
+        self.random = random or np.random.default_rng(seed)
 
     def state_dict(self) -> State:
         return {"random": self.random}
@@ -88,6 +84,7 @@ class Oort(Random):
     """
 
     over_selection: float | None = 1.1
+    needs_loss = True
 
     def schedule(self, offer: Offer) -> Plan:
         window_s, vehicles, past = offer.window_s(), offer.vehicles, offer.past

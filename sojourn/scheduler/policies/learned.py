@@ -103,7 +103,7 @@ def features(offer: Offer, rows: Ints) -> NDArray[np.float32]:
         np.minimum(vehicles.bandwidth_hz[rows], 1e8) / min(offer.band_hz, 1e8),
         vehicles.quality[rows],
         np.clip((offer.past.attempts[rows] - offer.mean_attempts) / 3, -4, 4),
-        np.minimum(np.hypot(*vehicles.velocity_mps[rows].T) / 30, 3),
+        np.minimum(offer.speed_mps[rows] / 30, 3),
     ]
     shared = [
         *(best / max(1.0, best[-1])),
@@ -143,8 +143,6 @@ def load_actor(path: Path | None = None) -> Network:
 class Learned:
     """Asks the trained actor. A round's later offers continue from the state of its first."""
 
-    over_selection: float | None = 1.0
-
     def __init__(self, actor: Network | None = None) -> None:
         self._actor = actor or load_actor()
         self._opening: tuple[int, Any] | None = None
@@ -161,3 +159,8 @@ class Learned:
             votes, outputs, state = self._actor(inputs[None], opening and opening[1])
         self._opening = opening or (offer.server_round, state)
         return Action(float(votes.mean()), outputs[0].double().numpy(force=True))
+
+
+def load_policy(policy_file: Path | None) -> Learned:
+    """Return the scheduler with this file's weights, or with the shipped ones."""
+    return Learned(load_actor(policy_file))

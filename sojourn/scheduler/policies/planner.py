@@ -23,7 +23,6 @@ LOSS_PRICE = 2.0  # of the share of a cohort that is lost
 class Planner:
     attempt_price: float = 0.3  # taken off a vehicle's worth for each attempt above the mean
     handicap: float = 0.7  # the share of its usual steps that is taken off that worth
-    over_selection: float | None = 1.0
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     def state_dict(self) -> State:

@@ -37,7 +37,7 @@ class Remote:
         self.fallbacks: list[int] = []  # the rounds in which `greedy` stood in
         try:
             answer = self._connection.request("GET", "/v1/policy", None, MAX_BASE_BYTES)
-            self.over_selection = wire.Policy.model_validate_json(answer).over_selection
+            policy = wire.Policy.model_validate_json(answer)
         except ValidationError as error:
             raise InputError(
                 f"The service at {url} gave a wrong answer to /v1/policy ({_cause(error)}). "
@@ -48,6 +48,7 @@ class Remote:
                 f"No scheduler answers at {url} ({_cause(error)}). Start one with "
                 f"`sojourn scheduler serve`, and set {TOKEN_VARIABLE} if it has a token."
             ) from None
+        self.over_selection, self._wants_snr = policy.over_selection, policy.wants_snr
 
     @property
     def complaint(self) -> str:
@@ -80,7 +81,8 @@ class Remote:
         return self._stand_in.schedule(offer)
 
     def _ask(self, offer: Offer) -> Plan:
-        body, vehicles = wire.Request.of(self._run, offer).model_dump_json(), len(offer.vehicles)
+        request, vehicles = wire.Request.of(self._run, offer, self._wants_snr), len(offer.vehicles)
+        body = request.model_dump_json(exclude_none=True)
         max_bytes = MAX_BASE_BYTES + MAX_VEHICLE_BYTES * vehicles
         answer = self._connection.request("POST", "/v1/schedule", body, max_bytes)
         return wire.Answer.model_validate_json(answer).plan(vehicles)

@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
 from sojourn.errors import InputError
-from sojourn.scheduler.offer import Scheduler
+from sojourn.scheduler.offer import Scheduler, ask, over_selection_of
 from sojourn.scheduler.service import wire
 from sojourn.scheduler.service.remote import TOKEN_VARIABLE
 
@@ -30,7 +30,7 @@ def create_app(make_scheduler: Callable[[], Scheduler], token: str = "") -> Fast
     vehicles = Counter("sojourn_vehicles", "Vehicles decided on", registry=registry)
     seconds = Histogram("sojourn_decision_seconds", "Time to decide on an offer", registry=registry)
     runs: OrderedDict[str, Scheduler] = OrderedDict()
-    lock, over_selection = threading.Lock(), make_scheduler().over_selection
+    lock, over_selection = threading.Lock(), over_selection_of(make_scheduler())
 
     @app.middleware("http")
     async def guard(
@@ -54,13 +54,13 @@ def create_app(make_scheduler: Callable[[], Scheduler], token: str = "") -> Fast
             runs.move_to_end(request.run)
             if len(runs) > MAX_RUNS:
                 runs.popitem(last=False)
-            plan = scheduler.schedule(request.offer())
+            plan = ask(scheduler, request.offer())
         vehicles.inc(len(request.vehicles.node_id))
         return Response(wire.Answer.of(plan).model_dump_json(), media_type="application/json")
 
     @app.get("/v1/policy")
     def policy() -> wire.Policy:
-        return wire.Policy.model_construct(over_selection=over_selection)
+        return wire.Policy.model_construct(over_selection=over_selection, wants_snr=True)
 
     @app.get("/health")
     def health() -> dict[str, str]:

@@ -16,10 +16,9 @@ from pydantic import (
 )
 
 from sojourn.protocol.fleet import UNLIMITED_STEPS, Assignment, VehicleStatus
-from sojourn.scheduler.offer import Choice, Experience, Offer, Plan
+from sojourn.scheduler.offer import MAX_OVER_SELECTION, Choice, Experience, Offer, Plan
 
 MAX_VEHICLES = 20_000
-MAX_OVER_SELECTION = 10
 
 Amount = Annotated[float, Field(ge=0)]  # may be "Infinity"
 Rate = Annotated[float, Field(gt=0)]
@@ -59,10 +58,17 @@ _COLUMNS: dict[str, Any] = {_key(name): (_column(name), ...) for name in _STATUS
 class Vehicles(create_model("Columns", __base__=_Body, **_COLUMNS)):  # type: ignore[misc]
     """The offer's vehicles, as a table by columns."""
 
+    # These two come only from a run that has read `wants_snr` in the service's policy.
+    snr_db: list[Annotated[float, Field(ge=-1e15)]] | None = None
+    rate_bps: list[Rate] | None = None
+
     @model_validator(mode="after")
     def _is_a_table(self) -> Self:
-        if not self.node_id or any(len(column) != len(self.node_id) for _, column in self):
+        lengths = {len(column) for _, column in self if column is not None}
+        if not self.node_id or len(lengths) > 1:
             raise ValueError("every column needs one entry for each of at least one vehicle")
+        if (self.snr_db is None) != (self.rate_bps is None):
+            raise ValueError("give both snr_db and rate_bps, or neither")
         return self
 
 
@@ -93,8 +99,9 @@ class Request(_Body):
     arrivals_per_s: Size
 
     @classmethod
-    def of(cls, run: str, offer: Offer) -> Self:
-        columns = vars(offer.vehicles) | vars(offer.past) | {n: getattr(offer, n) for n in _OWN}
+    def of(cls, run: str, offer: Offer, with_snr: bool = False) -> Self:
+        own = _OWN + ["snr_db", "rate_bps"] * with_snr
+        columns = vars(offer.vehicles) | vars(offer.past) | {n: getattr(offer, n) for n in own}
         bookings = [
             Booking(cell=c.cell, upload_end_s=c.upload_end_s, **_booked(asdict(c.assignment)))
             for c in offer.in_flight
@@ -106,7 +113,9 @@ class Request(_Body):
     def offer(self) -> Offer:
         columns = {key: np.array(column) for key, column in self.vehicles}
         columns["node_id"] = np.array(self.vehicles.node_id, np.uint64)
+        uplinks = columns["snr_db"], columns["rate_bps"]
         return Offer(
+            measure=(lambda: uplinks) if self.vehicles.snr_db else None,
             vehicles=VehicleStatus(*(columns[_key(name)] for name in _STATUS)),
             past=Experience(*(columns[_key(name)] for name in _PAST)),
             in_flight=[
@@ -127,6 +136,7 @@ _SCALARS = [
 
 class Policy(BaseModel, strict=True):
     over_selection: Annotated[float, Field(ge=1, le=MAX_OVER_SELECTION, allow_inf_nan=False)] | None
+    wants_snr: bool = False  # a service that does not know these columns would refuse them
 
 
 class Answer(_Body, strict=True):
