@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 
 from sojourn.config import Config
 from sojourn.deploy.beacons import SILENCE_S, Node, Overview, Status
-from sojourn.numerics import Ints
+from sojourn.numerics import Floats, Ints
 from sojourn.protocol import records
 from sojourn.protocol.fleet import (
     UNLIMITED_STEPS,
@@ -27,7 +27,8 @@ from sojourn.protocol.fleet import (
     amend,
 )
 from sojourn.protocol.flower_internals import set_message_id, set_sender
-from sojourn.radio.channel import Cells, Channel
+from sojourn.radio.channel import Cells
+from sojourn.radio.factory import build_channel
 from sojourn.radio.hardware import Hardware
 from sojourn.rounds.dispatch import log
 from sojourn.rounds.grid_fleet import GridFleet, without_stalls
@@ -108,8 +109,11 @@ class LiveFleet(GridFleet):
             self.cells = Cells(centres_m, config.roadside.radius_m)
         radio = config.radio
         self.band_hz, self.overhead_s = radio.bandwidth_mhz * 1e6, radio.overhead_s
-        channel = Channel(self.cells, config.seed, radio.channel, radio.carrier_ghz)
-        self._edge_gain = channel.planning_gain(config.roadside.radius_m)
+        channel = build_channel(config, None if centres_m is None else self.cells)
+        # Real streets are not those of our random shadowing, so only a plug-in's own is kept.
+        shadowing = channel.shadowing and channel.shadowing_db is not None
+        self._channel = dataclasses.replace(channel, shadowing=shadowing)
+        self._radios = Hardware.draw(config, 0, channel)
         self.budgets: dict[int, tuple[int, float]] = {}  # each vehicle's steps left, and ε spent
         self._plans: dict[str, _Plan] = {}  # of the vehicles at work
         self._listeners: list[Callable[[Beacons], None]] = []
@@ -145,6 +149,11 @@ class LiveFleet(GridFleet):
     def statuses(self) -> VehicleStatus:
         present = self._present()
         return present.take(~np.isin(present.node_id, np.array([*self._busy.values()], np.uint64)))
+
+    def uplinks(self, vehicles: VehicleStatus) -> tuple[Floats, Floats]:
+        """These follow from the reported positions and the radio settings, and are not measured."""
+        channel = self._channel if self.cells.radius_m < math.inf else None
+        return self._radios.uplinks(vehicles.node_id.astype(np.int64), vehicles.position_m, channel)
 
     def wait_for_vehicles(self, count: int) -> None:
         if len(self._present()) < count:
@@ -211,7 +220,8 @@ class LiveFleet(GridFleet):
             for s in told.values()
         ]
         position_m, velocity_mps = np.array(fixes, float).reshape(-1, 2, 2).swapaxes(0, 1)
-        radios = Hardware.draw(self._config, 1 + max(told, default=0), self._edge_gain)
+        if (count := 1 + max(told, default=0)) > len(self._radios.power_w):  # others keep theirs
+            self._radios = Hardware.draw(self._config, count, self._channel)
         columns = {
             name: np.array([getattr(status, name) for status in told.values()], kind)
             for kind, names in (
@@ -221,7 +231,7 @@ class LiveFleet(GridFleet):
             for name in names
         }
         columns |= {
-            name: getattr(radios, name)[list(told)]
+            name: getattr(self._radios, name)[list(told)]
             for name in ("bandwidth_hz", "download_bps", "upload_bps")
         }
         table = dataclasses.replace(

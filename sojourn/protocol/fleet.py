@@ -196,6 +196,13 @@ class Fleet(Clock):
     def statuses(self) -> VehicleStatus:
         """Return the vehicles that can be given work now."""
 
+    def uplinks(self, vehicles: VehicleStatus) -> tuple[Floats, Floats]:
+        """Return the SNR in dB and the rate that these vehicles have where they are.
+
+        Both are infinite for nodes without a radio.
+        """
+        return np.full(len(vehicles), math.inf), np.full(len(vehicles), math.inf)
+
     @abstractmethod
     def listen(self, hear: Callable[[Beacons], None]) -> None:
         """Have `hear` called with the latest beacons, and with each set from now on."""

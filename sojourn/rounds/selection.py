@@ -15,7 +15,7 @@ from sojourn.numerics import Ints
 from sojourn.protocol.fleet import UNLIMITED_STEPS, Beacons, Fleet, VehicleStatus
 from sojourn.rounds.dispatch import Attempt, History
 from sojourn.scheduler import Choice, Offer, Random, Scheduler
-from sojourn.scheduler.offer import Experience
+from sojourn.scheduler.offer import Experience, ask, over_selection_of
 from sojourn.scheduler.prediction.predictor import Kinematic, Predictor, Tracks
 from sojourn.storage.state import State, restore, state_of
 
@@ -81,7 +81,7 @@ class ClientSelector:
 
     def with_spares(self, needed: int, loss_rate: float) -> int:
         """Return how many vehicles to have at work, so that `needed` of them deliver."""
-        if (factor := self.scheduler.over_selection) is None:
+        if (factor := over_selection_of(self.scheduler)) is None:
             factor = 1 / (1 - min(loss_rate, MAX_LOSS_TO_COVER))
         return round(needed * factor)
 
@@ -94,7 +94,7 @@ class ClientSelector:
             return []
         offer = self._offer(fleet, request, everyone, np.flatnonzero(free))
         vehicles, attempts = offer.vehicles, []
-        for choice in offer.fill(self.scheduler.schedule(offer)):
+        for choice in offer.fill(ask(self.scheduler, offer)):
             row = choice.row
             if request.keeps_partial_work and not fleet.virtual:
                 train_s = float((offer.window_s() - offer.transfer_s)[row])
@@ -151,6 +151,7 @@ class ClientSelector:
             round_steps=request.round_steps,
             mean_attempts=request.dispatched / max(fleet.size, 1),
             arrivals_per_s=self.tracks.arrivals_per_s,
+            measure=lambda: fleet.uplinks(vehicles),
         )
 
     def state_dict(self) -> State:

@@ -18,7 +18,7 @@ from sojourn.privacy.encoding import Width
 from sojourn.privacy.keys import Roster
 from sojourn.protocol.masked_round import COUNTER_SCALE
 from sojourn.protocol.weights import RUNNING_MOMENTS
-from sojourn.radio.channel import Cells, Channel
+from sojourn.radio.factory import build_channel
 from sojourn.radio.hardware import Hardware
 from sojourn.rounds import overrides
 from sojourn.rounds.round import RoundStrategy, Rule
@@ -33,15 +33,15 @@ _TAKE_ALL = {"fraction_train": 1.0, "min_train_nodes": 1, "min_available_nodes":
 
 
 def build_strategy(config: Config) -> Rule:
-    hides_loss = config.privacy.enabled or config.secure_aggregation.enabled
-    if config.scheduler.name.lower() == "oort" and hides_loss:
-        raise InputError(
-            "oort needs each vehicle's loss. "
-            "Set privacy.enabled=false and secure-aggregation.enabled=false."
-        )
     name, maker = config.strategy.name, registry.resolve("strategy.name", config.strategy.name)
     options, shared = _options(config.strategy.options), shared_arguments(config)
     is_rule = isinstance(maker, type) and issubclass(maker, Rule)
+    hides_loss = config.privacy.enabled or config.secure_aggregation.enabled
+    if hides_loss and getattr(shared["scheduler"], "needs_loss", False):
+        raise InputError(
+            f"{config.scheduler.name} needs each vehicle's loss. "
+            "Set privacy.enabled=false and secure-aggregation.enabled=false."
+        )
     try:
         given = shared | _own_arguments(maker, config) if is_rule else _accepted(maker, _TAKE_ALL)
         made = maker(**given | options)
@@ -58,7 +58,8 @@ def build_strategy(config: Config) -> Rule:
 
 
 def check(config: Config) -> None:
-    """Raise for what would stop this run's strategy, without loading any data."""
+    """Raise for what would stop this run's strategy or channel, without loading any data."""
+    build_channel(config)
     strategy = build_strategy(config)
     if config.secure_aggregation.enabled:
         strategies.SecureAggregation(strategy, relayed_keys=True)
@@ -108,9 +109,7 @@ def with_deadline(config: Config, workload: Workload) -> Config:
     rule = registry.resolve("strategy.name", config.strategy.name)
     if not getattr(rule, "keeps_partial_work", False):
         return settings.load(config, {"round.deadline": LONGEST_S})
-    radio, cells = config.radio, Cells(np.zeros((1, 2)), config.roadside.radius_m)
-    edge_gain = Channel(cells, 0, radio.channel, radio.carrier_ghz).planning_gain(cells.radius_m)
-    hardware = Hardware.draw(config, 101, edge_gain)
+    radio, hardware = config.radio, Hardware.draw(config, 101, build_channel(config))
     bits = 8 * sum(tensor.nbytes for tensor in workload.model.state_dict().values())
     air_s = np.median(bits / hardware.download_bps + bits / hardware.upload_bps)
     steps_s = ROUND_STEPS * np.median(workload.step_cost) * config.fleet.sample_ms / 1000

@@ -10,6 +10,7 @@ from sojourn.config import Config, settings
 from sojourn.config.plugins import is_reference
 from sojourn.errors import InputError
 from sojourn.rounds.round import Rule
+from sojourn.scheduler.factory import arguments_of
 from sojourn.strategies.flower_adapter import FlowerAdapter
 
 
@@ -71,14 +72,13 @@ def _rules(config: Config, workload: Workload, strategy: Rule) -> Iterator[tuple
     if isinstance(strategy, FlowerAdapter):
         yield "strategy.name", f"{strategy.name} runs as it is written", "strategy.server-momentum"
 
-    scheduler = config.scheduler.name.lower()
-    is_service = scheduler.startswith(("http://", "https://"))
-    if scheduler != "mamba":
-        yield "scheduler.name", "only `mamba` has a policy", "scheduler.policy"
-    if not is_service:
+    taken = arguments_of(config)
+    if not taken & {"policy_file", "config"}:
+        yield "scheduler.name", "this scheduler takes no policy file", "scheduler.policy"
+    if not taken & {"timeout_s", "config"}:
         yield "scheduler.name", "the scheduler is no service", "scheduler.timeout-s"
-    if not is_service and scheduler != "greedy":
-        yield "scheduler.name", "only `greedy` takes it", "scheduler.fairness-limit"
+    if not taken & {"fairness_limit", "config"}:
+        yield "scheduler.name", "this scheduler does not take it", "scheduler.fairness-limit"
     if config.scheduler.predictor != "learned":
         yield "scheduler.predictor", "the predictor is kinematic", "scheduler.predictor-weights"
 

@@ -29,6 +29,7 @@ from sojourn.protocol.fleet import (
 from sojourn.protocol.flower_internals import LocalGrid, set_message_id
 from sojourn.protocol.records import bits
 from sojourn.radio.channel import Cells
+from sojourn.radio.factory import build_channel
 from sojourn.radio.hardware import Hardware
 from sojourn.simulation import placement
 from sojourn.simulation.backends.backend import ClientBackend, Work
@@ -88,13 +89,13 @@ class MobileGrid(LocalGrid, Fleet):
             else:
                 self.cells, frames = placement.place(traffic, config.roadside)
                 edge_m = self.cells.radius_m
+            channel = build_channel(config, self.cells)
             self._road = Road(frames, traffic.step_s, self.cells, self.size)
             self.close = weakref.finalize(self, resources.pop_all().close)
         self._patience_s = TIMEOUT_S if traffic.endless else math.inf
         self._until_s = config.until_s or math.inf
-        self._timeline = Timeline(self._road, config.radio, config.seed)
-        edge_gain = self._timeline.channel.planning_gain(edge_m)
-        self.hardware = Hardware.draw(config, self.size, edge_gain)
+        self._timeline = Timeline(self._road, config.radio, channel)
+        self.hardware = Hardware.draw(config, self.size, channel, edge_m)
         self.band_hz, self.overhead_s = self._timeline.band_hz, config.radio.overhead_s
         self.beacon_s = traffic.step_s
         self._streets = traffic.streets
@@ -215,6 +216,10 @@ class MobileGrid(LocalGrid, Fleet):
             download_bps=hardware.download_bps[rows],
             upload_bps=hardware.upload_bps[rows],
         )
+
+    def uplinks(self, vehicles: VehicleStatus) -> tuple[Floats, Floats]:
+        rows = np.array([self._index[node] for node in vehicles.node_id.tolist()], np.int64)
+        return self.hardware.uplinks(rows, vehicles.position_m, self._timeline.channel)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         self._looks_s = []

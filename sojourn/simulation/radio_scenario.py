@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from sojourn.numerics import Floats, Ints, stream
 from sojourn.radio.channel import Cells, Channel
 from sojourn.radio.edge import SLOT_S, Coverage, Weights, World
 from sojourn.radio.episodes import EPISODE_SLOTS, Scenario
+from sojourn.radio.factory import build_channel
 from sojourn.simulation import placement
 from sojourn.simulation.traffic.frames import Frame
 from sojourn.simulation.traffic.sources import open_traffic
@@ -25,16 +27,13 @@ ROADSIDE_M = 10.0
 
 
 def load_scenario(config: Config) -> Scenario:
-    config, edge = _on_the_papers_highway(config), config.edge
+    config, edge, radio = _on_the_papers_highway(config), config.edge, config.radio
     with contextlib.ExitStack() as resources:
         traffic = open_traffic(config, resources)
         cells, frames = placement.place(traffic, config.roadside)
         frames = itertools.dropwhile(lambda f: not cells.covers(f.position_m).any(), frames)
         slots = itertools.islice(_slots(frames, traffic.step_s), round(RECORDED_S / SLOT_S))
-        radio = config.radio
-        channel = Channel(
-            cells, config.seed, radio.channel, radio.carrier_ghz, radio.shadowing, False
-        )
+        channel = replace(build_channel(config, cells), fading=False)  # the world draws its own
         coverage = _seated(list(slots), channel)
     ends = [round(share * len(coverage)) for share in SPLITS]
     if min(np.diff(ends)) <= EPISODE_SLOTS:

@@ -83,11 +83,8 @@ def _noma_uploads(radio: RadioSettings) -> NomaUploads:
 
 
 class Timeline:
-    def __init__(self, road: Road, radio: RadioSettings, seed: int) -> None:
-        self.road, self.radio = road, radio
-        self.channel = Channel(
-            road.cells, seed, radio.channel, radio.carrier_ghz, radio.shadowing, radio.fading
-        )
+    def __init__(self, road: Road, radio: RadioSettings, channel: Channel) -> None:
+        self.road, self.radio, self.channel = road, radio, channel
         self.band_hz, self.unit_w = radio.bandwidth_mhz * 1e6, float(watts(radio.unit_dbm))
         self.now_s = 0.0
         self.jobs: dict[str, Job] = {}
