@@ -41,11 +41,14 @@ def test_the_environment_passes_gymnasiums_checks():
     env = SchedulingEnv(partial(worlds.draw, SMALL))
     check_env(env, skip_render_check=True)
     env.reset(seed=0)
-    closed, done = [], False
+    closed, earned, done = [], 0.0, False
     while not done:
-        *_, done, _, info = env.step({"horizon": 0.0, "vehicles": np.ones((99, 4))})
-        closed += info["rounds"]
+        _, reward, done, _, info = env.step({"horizon": 0.0, "vehicles": np.ones((99, 4))})
+        closed, earned = closed + info["rounds"], earned + reward
     assert len(closed) == 3
+    assert all(record.useful_steps for record in closed)
+    worth = [np.log1p(r.effective_steps) - 0.26 * np.log(r.round_s) for r in closed]
+    assert earned == pytest.approx(sum(worth))
 
 
 def test_imitation_learns_and_a_broken_constraint_raises_its_price():

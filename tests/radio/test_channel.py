@@ -41,3 +41,6 @@ def test_shadowing_has_the_standard_deviation_of_the_standard():
 
 def test_a_trip_draws_the_same_numbers_whoever_else_draws():
     assert (uniforms(1, np.array([5, -9, 7]), 2, 3)[1] == uniforms(1, np.array([-9]), 2, 3)).all()
+    keys = [(1, 5, 2), (2, 5, 2), (1, 6, 2), (1, 5, 3)]
+    draws = [uniforms(seed, np.array([trip]), tick, 3) for seed, trip, tick in keys]
+    assert len(np.unique(draws)) == 12

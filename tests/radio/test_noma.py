@@ -3,8 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sojourn.radio import noma
+from sojourn.radio import noma, ofdma
+from sojourn.radio.channel import NOISE_W_PER_HZ
 from sojourn.radio.noma import Allocation, Receiver
+from sojourn.radio.noma_uploads import NomaUploads
 
 
 def rates(received_w, channel, receiver, channels=1):
@@ -46,3 +48,16 @@ def test_an_infeasible_action_is_projected():
     channel, power, offload = noma.project(wanted, np.ones(4, bool), 3)
     assert (channel.tolist(), power.tolist()) == ([2, -1, -1, 0], [1, 0, 0, 1])
     assert offload.tolist() == [1, 0, 0, 0.5]
+
+
+def test_uploads_share_their_part_of_the_band_at_the_powers_of_the_policy():
+    def policy(seen):
+        return Allocation(None, np.array([[0.5, 1]]), None)
+
+    gain = NOISE_W_PER_HZ * 2e6 * np.array([[6.0], [28], [9]])  # the SNRs on 2 MHz
+    broadcast = np.array([ofdma.UPLINK, ofdma.UPLINK, 7])
+    links = ofdma.Links(gain, np.zeros(3, int), np.full(3, 9e6), np.ones(3), broadcast)
+    bandwidth_hz, rates_bps = np.full(3, 1e6), np.full(3, 5.0)
+    NomaUploads(1, lambda: policy, Receiver(residual=0)).carry(links, bandwidth_hz, rates_bps, 3e6)
+    assert bandwidth_hz.tolist() == [2e6, 2e6, 1e6]
+    assert rates_bps.tolist() == pytest.approx([4e6, 6e6, 5])  # SINRs of 3 / 1 and 28 / (1 + 3)

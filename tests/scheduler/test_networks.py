@@ -66,6 +66,7 @@ def test_arrivals_continue_the_scan(encoder):
         _, outputs, state = network(part, state)
         parts.append(outputs)
     assert torch.allclose(torch.cat(parts, dim=1), network(inputs)[1], atol=1e-4)
+    assert not torch.allclose(parts[1], network(inputs[:, 40:41])[1], atol=1e-4)  # without state
 
 
 def test_a_policy_file_round_trips_and_the_shipped_ones_are_small(tmp_path):

@@ -89,6 +89,14 @@ def test_no_plan_can_break_the_band_the_deadline_or_a_budget(entries):
         assert 1 <= given.alpha_cap <= 40 / given.steps
 
 
+def test_a_plan_that_asks_for_too_much_gets_what_the_limits_allow():
+    greedy = Plan([0, 0, 1, 2, 3], [math.inf] * 4, bandwidth_share=9, alpha_exponent=9)
+    choices = offer([3, 1, 1, 1], [9] * 4, steps_left=35, slots=3).fill(greedy)
+    assert steps(choices) == {0: 33, 1: 35, 2: 35}  # by the deadline, and by the budget
+    assert [choice.assignment.slot_s for choice in choices] == [99, 35, 36]
+    assert [choice.assignment.alpha_cap for choice in choices] == [40 / 33, 40 / 35, 40 / 35]
+
+
 def test_steps_are_capped_by_the_task_the_deadline_and_the_budget():
     assert steps(decide(Greedy(), offer([1], [999]))) == {0: 40}
     assert steps(decide(Greedy(), offer([1], [999], deadline_s=8.5))) == {0: 7}
@@ -120,6 +128,7 @@ def test_planned_uploads_never_overlap_past_the_band_or_end_late(vehicles):
     shown = offer(*zip(*vehicles, strict=True), band_hz=60e6)
     for policy in (Greedy(), Random(0), FedDate(), Oort(0)):
         choices = decide(policy, shown)
+        assert choices or all(sojourn_s < 1.001 + step_s for step_s, sojourn_s in vehicles)
         for choice in choices:
             start_s = choice.assignment.slot_s
             assert sum(c.assignment.slot_s <= start_s < c.upload_end_s for c in choices) <= 2

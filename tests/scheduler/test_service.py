@@ -86,6 +86,9 @@ def test_bad_requests_get_a_4xx():
         {"step_s": ["NaN", 1]},
         {"full_steps": [0, 0]},
         {"sojourn_s": ["NaN", 1]},
+        {"snr_db": [1, 1]},
+        {"snr_db": [1], "rate_bps": [1]},
+        {"snr_db": ["NaN", 1], "rate_bps": [1, 1]},
     ]
     bad = [good | {"vehicles": good["vehicles"] | change} for change in columns]
     with serving() as url, httpx.Client(base_url=url) as client:
