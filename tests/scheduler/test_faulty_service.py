@@ -217,7 +217,7 @@ def test_a_service_may_wait_until_the_deadline_or_while_others_work(tmp_path):
         for now_s in (0, 50):
             remote.schedule(replace(OFFER, server_round=5, now_s=now_s))
         assert remote.fallbacks == []
-        checkpoint.write(tmp_path / "checkpoint", remote)
-        checkpoint.restore(tmp_path / "checkpoint", resumed)
+        checkpoint.write(tmp_path / "checkpoint", remote.state_dict())
+        checkpoint.restore(tmp_path / "checkpoint", resumed.load_state_dict)
         resumed.schedule(replace(OFFER, server_round=5, now_s=100.0, deadline_s=200.0))
         assert resumed.fallbacks == [5]
