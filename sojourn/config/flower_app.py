@@ -60,7 +60,7 @@ def new_app(folder: Path) -> None:
         raise InputError(f"{folder} is in use. Name a new or an empty folder.")
     name = re.sub(r"^[^a-z]+|-+$", "", re.sub(r"[^a-z0-9]+", "-", folder.resolve().name.lower()))
     files = flower_app(name[:32] or "app", {"task.name": "task:build", "rounds": 10})
-    example = resources.files("sojourn").joinpath("example_task.py").read_text(encoding="utf-8")
+    example = resources.files("sojourn.tasks").joinpath("example_task.py").read_text("utf-8")
     try:
         write(folder, files | {"task.py": example})
     except OSError as error:
