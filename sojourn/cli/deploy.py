@@ -95,7 +95,7 @@ def join(
 ) -> None:
     """Show an invitation's terms, and make a box with keys of its own."""
     with plain_errors():
-        from sojourn.deploy import boxes, documents, terms
+        from sojourn.deploy import documents, hosts, terms
 
         role: Role = "helper" if helper else "vehicle"
         offered = terms.Terms.of(documents.Invitation.read(invitation))
@@ -105,7 +105,7 @@ def join(
                 f"These terms protect less than Sojourn's defaults: {'; '.join(weaknesses)}. "
                 "Nothing was written. To join all the same, add --accept-weaker."
             )
-        request = boxes.make_node(folder, offered, role, share, position, trusted or [])
+        request = hosts.make_node(folder, offered, role, share, position, trusted or [])
     typer.echo(f"Send {folder / documents.REQUEST} to the operator. It holds only public keys.")
     if helper:
         typer.echo(f"Give vehicles' owners this helper's fingerprint: {request.fingerprint}")
@@ -119,7 +119,7 @@ def agree(
 ) -> None:
     """On a box: show how the fleet's helpers have changed, and agree to them."""
     with plain_errors():
-        from sojourn.deploy.consent import Proposal
+        from sojourn.deploy.hosts import Proposal
 
         proposal = Proposal(folder, trusted or [])
         _echo(proposal.describe())
@@ -215,9 +215,9 @@ def feed(file: ConfigFile = None, pairs: Pairs = None, host: str = "127.0.0.1") 
     with plain_errors(), contextlib.ExitStack() as resources:
         config = configuration(file, pairs)
         from sojourn.deploy import compose
-        from sojourn.deploy.feed import create_app
+        from sojourn.deploy.positions import create_feed
 
-        _serve(create_app(config, resources), host, compose.FEED_PORT)
+        _serve(create_feed(config, resources), host, compose.FEED_PORT)
 
 
 @contextlib.contextmanager

@@ -148,7 +148,7 @@ def traffic(
     """Show a traffic source's vehicles, extent, coverage and sojourn times."""
     with plain_errors():
         config = configuration(None, pairs, {"traffic.source": source})
-        from sojourn.simulation.survey import survey
+        from sojourn.simulation.placement import survey
 
         facts = survey(config)
     lines = (f"{name:32} {value}" for name, value in facts.items())

@@ -13,7 +13,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 
 from sojourn.config import Config, registry, settings
 from sojourn.config.plugins import is_reference
-from sojourn.deploy import boxes, certificates, compose, terms
+from sojourn.deploy import certificates, compose, hosts, terms
 from sojourn.deploy.beacons import Role
 from sojourn.deploy.documents import (
     INVITATION,
@@ -46,7 +46,7 @@ class Deployment:
         self.folder, self._public = folder, folder / "server" / "public"
         self._invitation = Invitation.read(folder / INVITATION)
         self._list = Members.read(self._public / MEMBERS)
-        self._authority = keys.Authority(FileVault(folder / "authority" / boxes.VAULT))
+        self._authority = keys.Authority(FileVault(folder / "authority" / hosts.VAULT))
         for index, member in enumerate(members := self._list.members):
             if member.made_by == "unknown" and (folder / member.name / "vault").is_dir():
                 members[index] = member.model_copy(update={"made_by": "operator"})
@@ -69,7 +69,7 @@ class Deployment:
             if role == "vehicle":
                 self._sign()  # so that it pins today's helpers
             offered = terms.Terms.of(self._invitation)
-            request = boxes.make_node(self.folder / name, offered, role, share, position)
+            request = hosts.make_node(self.folder / name, offered, role, share, position)
             code = str(self._invitation.settings.get("task.name")).rpartition(":")[0]
             if role == "vehicle" and (source := self._public / Path(code).name).is_file():
                 shutil.copyfile(source, self.folder / name / "trainer" / source.name)
@@ -186,13 +186,13 @@ def set_up(
     for request in map(Request.read, helper_requests):
         _check(request, "helper", earlier)
         earlier.append(request)
-    boxes.check_unused(folder)
+    hosts.check_unused(folder)
 
-    certificate = boxes.make_server(folder / "server", host, port, values)
+    certificate = hosts.make_server(folder / "server", host, port, values)
     for path in files.values():
         shutil.copyfile(path, folder / "server" / "public" / path.name)
     (folder / "authority").mkdir(0o700)
-    authority = keys.Authority(FileVault.create(folder / "authority" / boxes.VAULT))
+    authority = keys.Authority(FileVault.create(folder / "authority" / hosts.VAULT))
     Members(members=[], origin=origin).write(folder / "server" / "public" / MEMBERS)
     Invitation(
         server=f"{host}:{port}",

@@ -1,4 +1,4 @@
-"""Where a real vehicle is."""
+"""Where a real vehicle gets its position from: gpsd, or a feed that plays simulated traffic."""
 
 import contextlib
 import json
@@ -10,7 +10,10 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import httpx
+import numpy as np
+from fastapi import FastAPI, HTTPException
 
+from sojourn.config import Config
 from sojourn.deploy.beacons import Fix
 from sojourn.errors import InputError
 
@@ -74,3 +77,28 @@ def _fix_of(report: dict[str, float]) -> Fix | None:
     bearing, speed_mps = math.radians(report.get("track", 0)), report.get("speed", 0)
     velocity_mps = speed_mps * math.sin(bearing), speed_mps * math.cos(bearing)
     return Fix(position=(report["lon"], report["lat"]), velocity_mps=velocity_mps, in_degrees=True)
+
+
+def create_feed(config: Config, resources: contextlib.ExitStack) -> FastAPI:
+    """Serve `traffic.source` in real time. Vehicles get their trips just as in a simulation."""
+    # A vehicle's image has no SUMO, so only the feed imports the simulation.
+    from sojourn.simulation import placement
+    from sojourn.simulation.road import Road
+    from sojourn.simulation.traffic.sources import open_traffic
+
+    traffic = open_traffic(config, resources)
+    cells, frames = placement.place(traffic, config.roadside)
+    road, began_s = Road(frames, traffic.step_s, cells, config.fleet.size), time.monotonic()
+    app = FastAPI(openapi_url=None)
+
+    @app.get("/v1/feed/{vehicle}")
+    async def position(vehicle: int) -> Fix:
+        now_s = time.monotonic() - began_s
+        while road.next_frame_s <= now_s and not road.ended:
+            road.advance()
+        vehicles, _, position_m, velocity_mps = road.beacons(now_s)
+        for row in np.flatnonzero(vehicles == vehicle):
+            return Fix(position=position_m[row].tolist(), velocity_mps=velocity_mps[row].tolist())
+        raise HTTPException(404, "that vehicle is out of coverage")
+
+    return app

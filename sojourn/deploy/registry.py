@@ -10,7 +10,7 @@ from sojourn.deploy import beacons
 from sojourn.deploy.beacons import Beacon, Fix, Node, Overview, Receipt, Status
 from sojourn.deploy.documents import MEMBERS, ROSTER, Member, Members
 from sojourn.privacy.keys import is_signed
-from sojourn.simulation.traffic.geography import Projection
+from sojourn.simulation.traffic.frames import Projection
 
 
 class Registry:

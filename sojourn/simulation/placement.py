@@ -1,28 +1,34 @@
-"""Where the roadside units stand: as given, or where the vehicles are."""
+"""Place the roadside units (RSUs), and survey the traffic that they would cover."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from sojourn.config import Config
 from sojourn.config.keys import RoadsideSettings
 from sojourn.errors import InputError
 from sojourn.numerics import Floats
 from sojourn.radio.cells import Cells
 from sojourn.simulation.traffic.frames import Frame, Traffic
+from sojourn.simulation.traffic.sources import open_traffic
 
 SURVEY_S = 300.0
 MAX_SITES, MAX_SIGHTINGS = 600, 4000
+
+MAX_UNITS, MAX_BYTES = 256, 1 << 20
+
+ENDLESS_S = 600.0  # how much is surveyed of traffic that never ends
 
 
 def place(traffic: Traffic, settings: RoadsideSettings) -> tuple[Cells, Iterator[Frame]]:
     """The cells, and the traffic from its start, since placing them may have read ahead."""
     given = parse_positions(settings.positions)
     if settings.table:
-        from sojourn.simulation.unit_table import read_units  # loads DuckDB
-
         given = read_units(Path(settings.table), traffic)
     # Given units need only proof that there is traffic; a live SUMO then does not run ahead.
     wanted = math.ceil(SURVEY_S / traffic.step_s) if given is None else 1
@@ -76,3 +82,75 @@ def _drain(frames: list[Frame]) -> Iterator[Frame]:
     frames.reverse()
     while frames:
         yield frames.pop()
+
+
+def read_units(path: Path, traffic: Traffic) -> Floats:
+    """Read the RSUs' positions from a table that is in metres or in degrees."""
+    from sojourn.simulation.traffic.traces import fixes, table_reader  # loads DuckDB
+
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        raise InputError(f"roadside.table: {path} is no file, or is larger than 1 MB.")
+    with fixes.scratch_database() as database:
+        columns = table_reader.load_text(database, path, [path])
+        if database.sql("FROM raw WHERE x IS NULL OR y IS NULL").fetchall():
+            raise InputError(f"{path} has a unit with only one of its two coordinates.")
+        x, y = (table_reader.number(database, axis, path) for axis in "xy")
+        positions = np.array(database.sql(f"SELECT {x}, {y} FROM raw ORDER BY rowid").fetchall())
+    if len(positions) > MAX_UNITS:
+        raise InputError(f"{path} lists {len(positions)} units; the limit is {MAX_UNITS}.")
+    if not columns.degrees:
+        return positions
+    if (projection := traffic.projection()) is None:
+        raise InputError(
+            f"{path} is in degrees, but the traffic has no place on Earth. Give x and y."
+        )
+    if not np.isfinite(positions_m := projection.to_metres(positions)).all():
+        raise InputError(f"{path} has a longitude or a latitude that is out of range.")
+    return positions_m
+
+
+def survey(config: Config) -> dict[str, Any]:
+    trips: set[int] = set()
+    covered_trips: set[int] = set()
+    entered_s: dict[int, float] = {}
+    sojourns_s, corners_m = list[float](), np.array([[np.inf] * 2, [-np.inf] * 2])
+    rows = peak = covered_rows = 0
+    time_s = 0.0
+    with contextlib.ExitStack() as resources:
+        traffic = open_traffic(config, resources)
+        cells, frames = place(traffic, config.roadside)
+        count = round(ENDLESS_S / traffic.step_s) if traffic.endless else None
+        for index, frame in enumerate(itertools.islice(frames, count)):
+            time_s, inside = index * traffic.step_s, set[int]()
+            if len(frame.trips):
+                inside = set(frame.trips[cells.covers(frame.position_m)].tolist())
+                points_m = frame.position_m
+                corners_m = np.array(
+                    [
+                        np.minimum(corners_m[0], points_m.min(0)),
+                        np.maximum(corners_m[1], points_m.max(0)),
+                    ]
+                )
+            sojourns_s += [time_s - entered_s.pop(trip) for trip in entered_s.keys() - inside]
+            entered_s |= dict.fromkeys(inside - entered_s.keys(), time_s)
+            trips.update(frame.trips.tolist())
+            covered_trips |= inside
+            rows, peak = rows + len(frame.trips), max(peak, len(frame.trips))
+            covered_rows += len(inside)
+    width_m, height_m = (corners_m[1] - corners_m[0]).tolist()
+    quantiles = (
+        np.quantile(sojourns_s, [0.1, 0.5, 0.9]).round(1).tolist() if sojourns_s else [None] * 3
+    )
+    return {
+        "vehicles": len(trips),
+        "duration_s": time_s,
+        "width_m": round(width_m, 2),
+        "height_m": round(height_m, 2),
+        "vehicle_rows": rows,
+        "peak_concurrent": peak,
+        "units_m": cells.centres_m.round(1).tolist(),
+        "vehicles_covered": len(covered_trips),
+        "mean_in_coverage": round(covered_rows / (time_s / traffic.step_s + 1), 2),
+        **dict(zip(("sojourn_p10_s", "sojourn_median_s", "sojourn_p90_s"), quantiles, strict=True)),
+        **traffic.counts,
+    }

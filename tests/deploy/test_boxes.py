@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 from sojourn.cli import app
 from sojourn.config import flower_app, settings
-from sojourn.deploy import feed, registry
+from sojourn.deploy import positions, registry
 from sojourn.deploy.beacons import SIGNED_AS, Beacon, Fix
 from sojourn.deploy.positions import Gpsd
 from sojourn.deploy.trainer import Trainer
@@ -230,7 +230,7 @@ def test_a_trace_is_replayed_as_positions(tmp_path):
     (tmp_path / "trace.csv").write_text("\n".join(["id,time,x,y", *rows]))
     config = settings.load({"traffic.source": tmp_path / "trace.csv", "roadside.positions": "0,0"})
     with contextlib.ExitStack() as resources:
-        client = TestClient(feed.create_app(config, resources))
+        client = TestClient(positions.create_feed(config, resources))
         fix = Fix(**client.get("/v1/feed/0").json())
         assert (fix.position[1], fix.velocity_mps) == (5, (10, 0))
         assert client.get("/v1/feed/1").status_code == 404

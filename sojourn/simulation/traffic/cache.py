@@ -1,23 +1,40 @@
-"""Frames on disk, in chunks, under a hash of what made them. Runs may share it at once.
+"""The traffic cache: frames on disk, in chunks, under a hash of the contents that made them.
 
-Each file has a checksum beside it, and one that does not match its checksum is made again.
+The hashes ignore a file's place and age. Several runs may share the cache at once. Each cached
+file has a checksum beside it, and one that does not match its checksum is made again.
 """
 
 import contextlib
+import gzip
+import hashlib
 import itertools
 import os
-from collections.abc import Callable
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from urllib.parse import unquote
+from xml.etree import ElementTree
+from xml.sax.saxutils import unescape
 
 import numpy as np
 from platformdirs import user_cache_path
 
 from sojourn.errors import InputError
-from sojourn.simulation.traffic import contents
 from sojourn.simulation.traffic.frames import Frame, Frames
 
 FORMAT = 2
 CHUNK_FRAMES = 60  # a shorter chunk is the last
+
+# SUMO's options that name files which it reads, with their synonyms. It writes the other files.
+_INPUT_OPTIONS = re.compile(
+    r"n|net|net-file|r|routes|route-files|a|additional|additional-files|w|weights|weight-files"
+    r"|load-state|astar\.(all|landmark)-distances|device\.fcd-replay\.files?|g|gui-settings-file"
+)
+_HEADER = re.compile(rb"<!-- generated on .*?-->", re.DOTALL)  # its date would defeat the cache
+_REFERENCE = re.compile(
+    rb"<(?:include|variableSpeedSign|calibrator|rerouter)\b[^>]*?\s(?:href|file)\s*=\s*[\"']([^\"']+)"
+)
 
 
 def folder() -> Path:
@@ -43,7 +60,7 @@ def _checksum_file(path: Path) -> Path:
 
 def _checksum(file: Path, place: Path) -> str:
     """It covers the file's place too, so that no other file of the cache can stand in for it."""
-    return contents.text_hash([place.parent.name, place.name, contents.file_hash(file)])
+    return text_hash([place.parent.name, place.name, file_hash(file)])
 
 
 def cached(fingerprint: str, compute: Callable[[], Frames]) -> Frames:
@@ -89,3 +106,64 @@ def _write(path: Path, chunk: list[Frame]) -> None:
         motion=np.vstack([np.empty((0, 4)), *motions]),
     )
     store(partial, path)
+
+
+def file_hash(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def files_hash(source: Path, files: list[Path]) -> str:
+    """The hash of one file, or of a folder's files with their names, which name vehicles."""
+    return text_hash(f"{file.relative_to(source).as_posix()} {file_hash(file)}" for file in files)
+
+
+def sumocfg_hash(config: Path) -> str:
+    """The hash of a SUMO configuration and of all that it reads, found without running SUMO."""
+    try:
+        elements = ElementTree.parse(config).iter()
+    except (ElementTree.ParseError, ValueError, LookupError):
+        return file_hash(config)  # SUMO will say what is wrong with it
+    options = {e.tag: e.get("value") or e.get("v") or (e.text or "").strip() for e in elements}
+    return options_hash({name: value for name, value in options.items() if value}, config.parent)
+
+
+def options_hash(options: dict[str, str], folder: Path) -> str:
+    """The hash of SUMO's options, with each input file's contents in place of its name."""
+
+    def lines() -> Iterator[str]:
+        for name, value in sorted(options.items()):
+            for item in value.split(","):
+                path = _find(item, folder) if _INPUT_OPTIONS.fullmatch(name) else None
+                yield f"{name}={_sumo_file_hash(path) if path else item}"
+
+    return text_hash(lines())
+
+
+def text_hash(lines: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(lines).encode(errors="surrogateescape")).hexdigest()[:32]
+
+
+def _find(name: str, folder: Path) -> Path | None:
+    """The file that SUMO opens for this name, which may hold variables and URL escapes."""
+    name = os.path.expandvars(os.path.expanduser(name.strip()))  # noqa: PTH111
+    paths = (folder / unquote(name), folder / name)
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _sumo_file_hash(path: Path, parents: tuple[Path, ...] = ()) -> str:
+    try:
+        content = path.read_bytes()
+        if content.startswith(b"\x1f\x8b"):  # SUMO unpacks by content, not by name
+            content = gzip.decompress(content)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged or cannot be read: {error}.") from None
+    hashes = [hashlib.sha256(_HEADER.sub(b"", content, count=1)).hexdigest()]
+    for name in _REFERENCE.findall(content):
+        included = _find(unescape(os.fsdecode(name)), path.parent)
+        if included and included.resolve() not in parents:
+            hashes.append(_sumo_file_hash(included, (*parents, included.resolve())))
+    return text_hash(hashes)

@@ -1,14 +1,34 @@
-"""The one form that all traffic takes."""
+"""The one form that all traffic takes: frames in metres, and their place on Earth."""
 
 import hashlib
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from functools import cache
+from typing import Any, Self
 
 import numpy as np
 
 from sojourn.numerics import Floats, Ints
-from sojourn.simulation.traffic.geography import Projection
+
+
+@dataclass(frozen=True)
+class Projection:
+    proj: str
+    offset_m: tuple[float, float] = (0.0, 0.0)
+
+    @classmethod
+    def around(cls, longitude: float, latitude: float) -> Self:
+        return cls(f"+proj=aeqd +lon_0={longitude:.4f} +lat_0={latitude:.4f} +ellps=WGS84")
+
+    def to_metres(self, degrees: Floats) -> Floats:
+        return np.asarray(np.column_stack(_transform(self.proj)(*degrees.T)) + self.offset_m)
+
+
+@cache
+def _transform(proj: str) -> Any:
+    import pyproj  # slow to import, and most traffic is in metres
+
+    return pyproj.Proj(proj)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from sojourn.errors import InputError
 from sojourn.simulation.traffic import programs
-from sojourn.simulation.traffic.scenario import Scenario
+from sojourn.simulation.traffic.programs import Scenario
 
 FOREVER_S = 10**9
 CAR_M, MIN_GAP_M = 5.0, 2.5

@@ -1,8 +1,9 @@
-"""From `traffic.source` to frames."""
+"""Find out what kind of traffic `traffic.source` names, and open it as frames."""
 
 import contextlib
 import itertools
 import math
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,18 +17,10 @@ from sojourn.config.keys import TrafficSettings
 from sojourn.config.settings import TRACI_SCHEME
 from sojourn.errors import InputError
 from sojourn.numerics import stream
-from sojourn.simulation.traffic import (
-    cache,
-    contents,
-    demand,
-    generated,
-    kinds,
-    live,
-    networks,
-    recorded,
-)
+from sojourn.simulation.traffic import cache, generated, networks, sumo_frames
 from sojourn.simulation.traffic.frames import Frame, Traffic
-from sojourn.simulation.traffic.scenario import Scenario
+from sojourn.simulation.traffic.programs import Scenario
+from sojourn.simulation.traffic.traces.tables import head_of
 
 GENERATORS: dict[str, Callable[..., Scenario]] = {
     "grid": generated.grid,
@@ -43,6 +36,29 @@ _ONLY_FOR = {
     "live": (*GENERATORS, *_MAPS, "sumocfg", "traci"),
     "gui": (*GENERATORS, *_MAPS, "sumocfg"),
 }
+
+# Formats that stream have the large limits. The others are read into memory.
+LIMITS_GB = {
+    "fcd": 256,
+    "table": 256,
+    "osm": 4,
+    "osm.pbf": 0.5,
+    "net": 2,
+    "ns2": 1,
+    "gpx": 0.25,
+    "sumocfg": 0.01,
+}
+MAX_FILES = 100_000
+_ROOTS = {
+    "configuration": "sumocfg",
+    "sumoConfiguration": "sumocfg",
+    "net": "net",
+    "osm": "osm",
+    "fcd-export": "fcd",
+    "gpx": "gpx",
+}
+_TRACE_FILE = re.compile(r"[^.].*\.(csv|tsv|txt|dat|plt|parquet|gpx)(\.gz|\.bz2)?", re.IGNORECASE)
+_NOTES = re.compile(r"(readme|license|licence|source|notes|copying)\b.*", re.IGNORECASE)
 
 
 def open_traffic(config: Config, resources: contextlib.ExitStack) -> Traffic:
@@ -69,15 +85,15 @@ def digest(config: Config) -> str:
     source = config.traffic.source
     kind, files = _identify(source)
     if kind == "sumocfg":
-        return contents.sumocfg_hash(Path(source))
-    return contents.files_hash(Path(source), files) if files else ""
+        return cache.sumocfg_hash(Path(source))
+    return cache.files_hash(Path(source), files) if files else ""
 
 
 def _identify(source: str) -> tuple[str, list[Path]]:
     """The kind of the source, and its files."""
     if source.startswith(TRACI_SCHEME):
         return "traci", []
-    return (source, []) if source in ("parked", *GENERATORS) else kinds.identify(Path(source))
+    return (source, []) if source in ("parked", *GENERATORS) else identify(Path(source))
 
 
 def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:
@@ -92,18 +108,18 @@ def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:
     if kind == "parked":
         return _parked(config.fleet.size, config.seed)
     if kind == "traci":
-        return resources.enter_context(live.attached(settings.source))
+        return resources.enter_context(sumo_frames.attached(settings.source))
     scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="sojourn-")))
     if kind not in (*GENERATORS, *_MAPS, "sumocfg"):
-        from sojourn.simulation.traffic.traces.reading import open_trace  # loads DuckDB
+        from sojourn.simulation.traffic.traces.conversion import open_trace  # loads DuckDB
 
         return open_trace(kind, files, settings, scratch)
 
     scenario, counts = _scenario(kind, settings, config.seed, scratch)
     if settings.live or settings.gui:
-        frames = resources.enter_context(live.started(scenario, settings.gui))
+        frames = resources.enter_context(sumo_frames.started(scenario, settings.gui))
     else:
-        frames = cache.cached(scenario.fingerprint(), lambda: recorded.record(scenario))
+        frames = cache.cached(scenario.fingerprint(), lambda: sumo_frames.record(scenario))
     projection, streets = (
         partial(f, scenario.net) for f in (networks.projection_of, networks.streets_of)
     )
@@ -122,10 +138,68 @@ def _scenario(
     if kind != "net":
         packing = path.suffix.lower() if path.suffix.lower() in (".gz", ".bz2") else ""
         path, counts = networks.from_osm(path, kind + packing, scratch)
-    return demand.on_network(path, settings.source, scratch, seed, **given), counts
+    return networks.on_network(path, settings.source, scratch, seed, **given), counts
 
 
 def _parked(count: int, seed: int) -> Traffic:
     position_m = stream(seed, "car park").uniform(-CAR_PARK_M, CAR_PARK_M, (count, 2))
     frame = Frame(np.arange(count), position_m, np.zeros((count, 2)))
     return Traffic((frame for _ in itertools.count()), step_s=1.0, endless=True)
+
+
+def identify(source: Path) -> tuple[str, list[Path]]:
+    """The kind, and the files to read."""
+    if not source.exists():
+        raise InputError(
+            f"traffic.source is not grid, highway or parked, and there is no {source}."
+        )
+    files = _traces_in(source) if source.is_dir() else [source]
+    kind = _kind(files[0])
+    if source.is_dir() and (
+        {_kind(file) for file in files} != {kind} or kind not in ("table", "gpx")
+    ):
+        raise InputError(f"{source} should hold only tables, or only GPX files.")
+    sizes = [file.stat().st_size for file in files]
+    if (size_gb := (sum(sizes) if kind == "table" else max(sizes)) / 1e9) > LIMITS_GB[kind]:
+        raise InputError(
+            f"{source} has {size_gb:.2f} GB; the limit for {kind} is {LIMITS_GB[kind]} GB."
+        )
+    return kind, files
+
+
+def _traces_in(folder: Path) -> list[Path]:
+    files = []
+    for path in folder.rglob("*"):
+        if (
+            _TRACE_FILE.fullmatch(path.name)
+            and not _NOTES.fullmatch(path.name)
+            and path.stat().st_size
+        ):
+            files.append(path)
+        if len(files) > MAX_FILES:
+            raise InputError(f"{folder} holds more than {MAX_FILES:,} traces.")
+    if not files:
+        raise InputError(f"{folder} holds no tables or GPX files. For a scenario, name its file.")
+    return sorted(files)
+
+
+def _kind(path: Path) -> str:
+    if not (head := head_of(path)).strip():
+        raise InputError(f"{path} is empty.")
+    if b"OSMHeader" in head[:32]:
+        return "osm.pbf"
+    text = re.sub(
+        r"<!--.*?-->|<[?!][^>]*>",
+        "",
+        head.replace(b"\0", b"").decode("ascii", "ignore"),
+        flags=re.DOTALL,
+    )
+    if root := re.match(r"\s*<(?:\w+:)?([\w-]+)", text):
+        if root[1] not in _ROOTS:
+            raise InputError(
+                f"{path} is XML of <{root[1]}>, not a scenario, network, map or trace."
+            )
+        return _ROOTS[root[1]]
+    if path.suffix.lower() == ".sumocfg":
+        return "sumocfg"  # SUMO will say what is wrong with it
+    return "ns2" if "$node_(" in text else "table"

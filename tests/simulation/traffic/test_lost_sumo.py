@@ -20,7 +20,7 @@ from sojourn.cli import app
 from sojourn.config import settings
 from sojourn.errors import InputError, RunFailedError
 from sojourn.simulation import MobileGrid
-from sojourn.simulation.traffic import cache, programs, recorded
+from sojourn.simulation.traffic import cache, programs, sumo_frames
 from sojourn.simulation.traffic.sources import open_traffic
 from tests.stage import QUICK, Nodes, adds, arrays
 
@@ -87,11 +87,11 @@ def test_a_step_that_sumo_left_half_written_is_not_cached(street, sumos, monkeyp
         sumos[-1].kill()
         return parse(io.BytesIO(b"".join(lines)))
 
-    parse = recorded._parse
-    monkeypatch.setattr(recorded, "_parse", until_the_chunks_last_step)
+    parse = sumo_frames._parse
+    monkeypatch.setattr(sumo_frames, "_parse", until_the_chunks_last_step)
     with pytest.raises(RunFailedError), opened(street / "a.sumocfg") as frames:
         list(frames)
-    monkeypatch.setattr(recorded, "_parse", parse)
+    monkeypatch.setattr(sumo_frames, "_parse", parse)
     found = []
     for live in (False, True):
         with opened(street / "a.sumocfg", live=live, duration=cache.CHUNK_FRAMES) as frames:

@@ -10,7 +10,7 @@ from sumolib.miscutils import getFreeSocketPort
 
 from sojourn.config import settings
 from sojourn.errors import InputError
-from sojourn.simulation.traffic import cache, programs, recorded
+from sojourn.simulation.traffic import cache, programs, sumo_frames
 from sojourn.simulation.traffic.sources import open_traffic
 
 ROUTES = """<routes><vType id="t" sigma="0" speedDev="0" maxSpeed="10"/>
@@ -86,7 +86,7 @@ def test_the_cache_goes_by_content_and_grows_on_demand(scenario, tmp_path, monke
     frames(scenario, 10)
     assert len(list((tmp_path / "cache").rglob("*.npz"))) == 1
     moved = shutil.copytree(scenario.parent, tmp_path / "moved") / "a.sumocfg"
-    with mock.patch.object(recorded, "record", wraps=recorded.record) as sumo:
+    with mock.patch.object(sumo_frames, "record", wraps=sumo_frames.record) as sumo:
         frames(moved, cache.CHUNK_FRAMES)
         assert sumo.call_count == 0
         assert same(frames(moved), frames(scenario, live=True))

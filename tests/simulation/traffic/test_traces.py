@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from sojourn.config import settings
 from sojourn.errors import InputError
-from sojourn.simulation.survey import survey
+from sojourn.simulation.placement import survey
 from sojourn.simulation.traffic import programs
 from sojourn.simulation.traffic.sources import open_traffic
 from sojourn.simulation.traffic.traces import cleaning

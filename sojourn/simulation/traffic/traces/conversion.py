@@ -1,26 +1,87 @@
-"""From a table of fixes to a file of frames, in bounded memory."""
+"""Convert a trace to a file of frames, once and in bounded memory, and read that file."""
 
+import contextlib
 import json
 import math
+import os
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 from pyarrow import compute, parquet
 
+from sojourn.config.keys import TrafficSettings
 from sojourn.errors import InputError, RunFailedError
 from sojourn.numerics import Floats
-from sojourn.simulation.traffic.frames import NOBODY, Frame, Frames, Traffic, trip_numbers
-from sojourn.simulation.traffic.geography import Projection
-from sojourn.simulation.traffic.traces import cleaning
-from sojourn.simulation.traffic.traces.fixes import BATCH_ROWS, Nature, load
+from sojourn.simulation.traffic import cache
+from sojourn.simulation.traffic.frames import (
+    NOBODY,
+    Frame,
+    Frames,
+    Projection,
+    Traffic,
+    trip_numbers,
+)
+from sojourn.simulation.traffic.traces import cleaning, fixes, table_reader
+from sojourn.simulation.traffic.traces.fixes import BATCH_ROWS, Nature
 
 MAX_DAYS = 400
 MIN_GAP_S, MAX_GAP_S = 120.0, 1800.0  # five of the usual intervals, within these
 _MOTION = ["x", "y", "vx", "vy"]
+
+
+def open_trace(kind: str, files: list[Path], settings: TrafficSettings, scratch: Path) -> Traffic:
+    source = Path(settings.source)
+    reading = repr([kind, settings.columns, kind == "fcd" and settings.duration])
+    name = cache.text_hash([reading, cache.files_hash(source, files)])
+    target = cache.folder() / f"{name}.parquet"
+    if cache.is_intact(target):
+        with contextlib.suppress(OSError):  # the cache may be deleted at any time
+            return read_frames(target)
+    try:  # beside the cache, since the system's temporary folder may be in memory
+        target.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError:
+        target = scratch / target.name
+    partial = target.with_suffix(f".{os.getpid()}.partial")
+    try:
+        with fixes.scratch_database(target.parent) as database:
+            nature = _read(database, kind, source, files, settings)
+            write_frames(database, nature, source, partial)
+        cache.store(partial, target)
+    except (OSError, duckdb.IOException) as error:
+        raise InputError(f"Cannot convert {source} in {target.parent}: {error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+    return read_frames(target)
+
+
+def _read(
+    database: duckdb.DuckDBPyConnection,
+    kind: str,
+    source: Path,
+    files: list[Path],
+    settings: TrafficSettings,
+) -> Nature:
+    if kind == "table":
+        return table_reader.read_tables(database, source, files, settings.columns)
+    if kind == "gpx":
+        found = (fix for file in files for fix in fixes.gpx(file, str(file.relative_to(source))))
+        rows, nature = fixes.load_fixes(database, found), Nature(degrees=True, simulated=False)
+    elif kind == "fcd":
+        rows = fixes.load_fixes(database, fixes.fcd_xml(source, settings.duration or math.inf))
+        nature = Nature(degrees=None, simulated=True)
+    else:
+        rows = fixes.load_fixes(database, fixes.ns2(source))
+        nature = Nature(degrees=False, simulated=True, continuous=True)
+    if not rows:
+        raise InputError(f"{source} holds no vehicle's position.")
+    return nature
 
 
 def write_frames(database: DuckDBPyConnection, nature: Nature, source: Path, target: Path) -> None:
@@ -31,12 +92,12 @@ def write_frames(database: DuckDBPyConnection, nature: Nature, source: Path, tar
     counts = Counter(rows=0, repeated_rows=0, zero_fixes=0, jumps=0)
 
     def batches() -> Iterator[pa.RecordBatch]:
-        for name, fixes in _by_vehicle(database.cursor()):
-            real = fixes[:, 1:].any(axis=1) | nature.simulated | (projection is None)
-            counts.update(rows=len(fixes), zero_fixes=int((~real).sum()))
-            fixes = fixes[real]
-            fresh = np.diff(fixes[:, 0], prepend=-math.inf) > 1e-6
-            time_s, position = fixes[fresh, 0], fixes[fresh, 1:]
+        for name, rows in _by_vehicle(database.cursor()):
+            real = rows[:, 1:].any(axis=1) | nature.simulated | (projection is None)
+            counts.update(rows=len(rows), zero_fixes=int((~real).sum()))
+            rows = rows[real]
+            fresh = np.diff(rows[:, 0], prepend=-math.inf) > 1e-6
+            time_s, position = rows[fresh, 0], rows[fresh, 1:]
             position_m = projection.to_metres(position) if projection else position
             kept = cleaning.without_jumps(time_s, position_m, rules)
             counts.update(repeated_rows=int((~fresh).sum()), jumps=len(time_s) - len(kept))
@@ -45,7 +106,7 @@ def write_frames(database: DuckDBPyConnection, nature: Nature, source: Path, tar
                 trips = np.repeat(trip_numbers([name]), len(frames))
                 yield pa.record_batch([frames, trips, *motion.T], ["frame", "trip", *_MOTION])
 
-    samples = load(database, "samples", batches())
+    samples = fixes.load(database, "samples", batches())
     if not samples or counts["jumps"] > counts["rows"] / 2:
         raise InputError(
             f"Of the {counts['rows']} fixes in {source}, {counts['zero_fixes']} lie at 0,0 and "

@@ -1,22 +1,37 @@
-"""Frames from a SUMO that we step over TraCI: one that we start, or one that is running."""
+"""Frames from a running SUMO, computed only as fast as they are read.
+
+They come through a pipe as floating car data (FCD), or step by step over TraCI. Both ways give
+the same frames.
+"""
 
 import contextlib
+import io
+import itertools
 import math
+import os
 import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from typing import BinaryIO
 from urllib.parse import urlsplit
 
 import numpy as np
+import pyarrow as pa
 import traci
+from pyarrow import csv
 from sumolib.miscutils import getFreeSocketPort
 from traci import constants
 
 from sojourn.errors import InputError, RunFailedError
 from sojourn.simulation.traffic import programs
 from sojourn.simulation.traffic.frames import Frame, Frames, Traffic, trip_numbers
-from sojourn.simulation.traffic.scenario import Scenario, frame_period_s
+from sojourn.simulation.traffic.programs import Scenario, frame_period_s
+
+_LOG = "errors.log"
+_BLOCK_BYTES = 1 << 18
+_NUMBERS = ["timestep_time", "vehicle_x", "vehicle_y", "vehicle_angle", "vehicle_speed"]
+_TYPES = {"vehicle_id": pa.string()} | dict.fromkeys(_NUMBERS, pa.float64())
 
 ATTACH_TIMEOUT_S = 5.0
 EXIT_TIMEOUT_S = 10.0  # for a SUMO that has dropped its connection to end, and so tell us why
@@ -25,29 +40,95 @@ _DISCONNECTED = (traci.FatalTraCIError, OSError)
 _MOTION = (constants.VAR_POSITION, constants.VAR_ANGLE, constants.VAR_SPEED)
 
 
+def record(scenario: Scenario) -> Frames:
+    """SUMO writes into a pipe. So it rests while nobody reads, and dies with its reader."""
+    scenario.check()
+    reading, writing = os.pipe()
+    (scenario.scratch / "frames.csv").symlink_to(f"/dev/fd/{writing}")
+    options = [
+        *("--fcd-output", "frames.csv", "--fcd-output.attributes", "x,y,angle,speed"),
+        *("--device.fcd.begin", str(scenario.first_frame_s)),
+        *("--device.fcd.period", str(scenario.frame_s), "--person-device.fcd.probability", "0"),
+    ]
+    with _running(scenario, "sumo", options, writing) as process:
+        os.close(writing)
+        last: list[Frame] = []  # it is whole only if another follows, or if SUMO ends well
+        with os.fdopen(reading, "rb") as pipe:
+            for frame in _parse(pipe):
+                yield from last
+                last = [frame]
+        if error := _failure(scenario, process.wait()):
+            raise error
+        yield from last
+
+
+@contextlib.contextmanager
+def _running(
+    scenario: Scenario, program: str, options: list[str], *pipes: int
+) -> Iterator[subprocess.Popen[bytes]]:
+    with (scenario.scratch / _LOG).open("wb") as log:
+        process = subprocess.Popen(
+            [programs.program(program), *scenario.arguments(), *options],
+            cwd=scenario.scratch,
+            stdout=log,
+            stderr=log,
+            pass_fds=pipes,
+            start_new_session=True,  # Ctrl-C is for us, and we still need SUMO to end the round
+        )
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _failure(scenario: Scenario, exit_code: int) -> Exception | None:
+    log = (scenario.scratch / _LOG).read_text(errors="replace")
+    return programs.failure(scenario.name, exit_code, log)
+
+
+def _parse(pipe: BinaryIO) -> Frames:
+    header = pipe.readline()
+    trips, numbers = np.empty(0, np.int64), np.empty((0, len(_NUMBERS)))
+    while True:
+        block = pipe.read(_BLOCK_BYTES) + pipe.readline()
+        # A last line without its end is what a SUMO that died leaves behind.
+        if block := block[: block.rfind(b"\n") + 1]:
+            table = csv.read_csv(
+                io.BytesIO(header + block),
+                csv.ReadOptions(use_threads=False),
+                csv.ParseOptions(delimiter=";"),
+                csv.ConvertOptions(
+                    column_types=_TYPES, include_columns=list(_TYPES), include_missing_columns=True
+                ),
+            )
+            names = table["vehicle_id"].fill_null("").combine_chunks().dictionary_encode()
+            new_trips = trip_numbers(names.dictionary.to_pylist())[names.indices.to_numpy()]
+            trips = np.concatenate([trips, new_trips])
+            numbers = np.vstack([numbers, np.column_stack([table[n] for n in _NUMBERS])])
+        starts = [0, *(np.flatnonzero(np.diff(numbers[:, 0])) + 1)]
+        if not block and len(trips):
+            starts.append(len(trips))
+        for start, stop in itertools.pairwise(starts):
+            driving = ~np.isnan(numbers[start:stop, 1])  # an empty step is a row of blanks
+            yield Frame.from_sumo(trips[start:stop][driving], numbers[start:stop, 1:][driving])
+        if not block:
+            return
+        trips, numbers = trips[starts[-1] :], numbers[starts[-1] :]  # the step may go on
+
+
 @contextlib.contextmanager
 def started(scenario: Scenario, gui: bool) -> Iterator[Frames]:
     """The scenario's frames. Closing SUMO's window ends them, and any other loss of it raises."""
     scenario.check()
     port = getFreeSocketPort()
-    command = [programs.program("sumo-gui" if gui else "sumo"), *scenario.arguments()]
-    command += ["--remote-port", str(port), *(["--start", "--quit-on-end"] if gui else [])]
-    log = scenario.scratch / "errors.log"
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            cwd=scenario.scratch,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # Ctrl-C is for us, and we still need SUMO to end the round
-        )
+    options = ["--remote-port", str(port), *(["--start", "--quit-on-end"] if gui else [])]
 
     def failure() -> Exception | None:
         try:
-            code = process.wait(EXIT_TIMEOUT_S)
+            return _failure(scenario, process.wait(EXIT_TIMEOUT_S))
         except subprocess.TimeoutExpired:
             return programs.lost(scenario.name, "the connection to it broke")
-        return programs.failure(scenario.name, code, log.read_text(errors="replace"))
 
     def frames(connection: traci.connection.Connection) -> Frames:
         try:
@@ -58,15 +139,12 @@ def started(scenario: Scenario, gui: bool) -> Iterator[Frames]:
             if (error := failure()) or not gui:
                 raise error or programs.lost(scenario.name) from None
 
-    try:
+    with _running(scenario, "sumo-gui" if gui else "sumo", options) as process:
         connection = _connect("127.0.0.1", port, lambda: process.poll() is None)
         if connection is None:
             raise failure() or programs.lost(scenario.name)
         with _closing(connection):
             yield frames(connection)
-    finally:
-        process.kill()
-        process.wait()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,9 @@
-"""The folder of each box. A node's private keys are made there, and never leave it."""
+"""Make each host's folder, and change the helpers that a node pins when its owner agrees.
 
+A node's private keys are made in its folder, and never leave it.
+"""
+
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,12 +12,12 @@ from typing import Any
 import tomli_w
 
 from sojourn.config import settings
-from sojourn.deploy import certificates, compose
+from sojourn.deploy import certificates, compose, terms
 from sojourn.deploy.beacons import Role
-from sojourn.deploy.documents import REQUEST, SETTINGS, TRAINER, Request
+from sojourn.deploy.documents import REQUEST, ROSTER, SETTINGS, TRAINER, Request, TrainerSettings
 from sojourn.deploy.positions import check_source
 from sojourn.deploy.terms import HELPERS, MIN_COHORT, Terms, choose_helpers
-from sojourn.errors import InputError
+from sojourn.errors import InputError, RefusedError
 from sojourn.privacy import keys
 from sojourn.privacy.vault import FileVault
 
@@ -104,3 +108,41 @@ def _lay_out(folder: Path, files: Mapping[str, bytes], *private_folders: str) ->
 def _hand_over(folder: Path) -> None:
     for path in folder.rglob("*"):
         os.chown(path, *compose.owner())
+
+
+class Proposal:
+    """The helpers that a box would pin, of the newest roster that it has heard of."""
+
+    def __init__(self, folder: Path, trusted: Sequence[str]) -> None:
+        TrainerSettings.read(folder / "trainer" / TRAINER)  # raises unless it is a box's folder
+        self._vault = FileVault(folder / "vault" / VAULT)
+        if (copied := folder / "trainer" / ROSTER).exists():
+            with contextlib.suppress(RefusedError):  # an older one changes nothing
+                keys.note_roster(self._vault, keys.Roster.from_json(copied.read_text()))
+        if (roster := keys.newest_roster(self._vault)) is None:
+            raise InputError(
+                f"The box has heard of no roster. Start it, or copy the fleet's to {copied}."
+            )
+        self._roster, self._floor = roster, keys.floor_of(self._vault)
+        self._before = [bytes.fromhex(key) for key in self._floor.pinned]
+        self._after = terms.choose_helpers(roster, trusted)
+
+    @property
+    def changes_pins(self) -> bool:
+        return set(self._before) != set(self._after)
+
+    def describe(self) -> list[str]:
+        before, after, roster = self._before, self._after, self._roster
+        lines = [
+            f"Roster {roster.serial} has a minimum cohort of {roster.min_cohort}, and the helpers:",
+            *terms.describe_helpers(roster, before),
+        ]
+        for key in (key for key in before if key not in after):
+            gone = "" if key in roster.helpers else ", which has left the roster"
+            lines.append(f"Agreeing unpins {keys.fingerprint(key)}{gone}.")
+        lines += [f"Agreeing pins {keys.fingerprint(key)}." for key in after if key not in before]
+        lines += terms.describe_shortfall(self._floor, roster)
+        return [*lines, terms.describe_protection(roster)]
+
+    def agree(self) -> None:
+        keys.pin_helpers(self._vault, self._after)
