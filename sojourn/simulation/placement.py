@@ -32,18 +32,13 @@ def place(traffic: Traffic, settings: RoadsideSettings) -> tuple[Cells, Iterator
         given = read_units(Path(settings.table), traffic)
     # Given units need only proof that there is traffic; a live SUMO then does not run ahead.
     wanted = math.ceil(SURVEY_S / traffic.step_s) if given is None else 1
-    seen, surveyed = [], []
-    for frame in traffic.frames:
-        seen.append(frame)
-        if len(frame.trips):
-            surveyed.append(frame.position_m)
-        if len(surveyed) == wanted:
-            break
+    ahead, frames = itertools.tee(traffic.frames)  # it lets go of what both have read
+    surveyed = list(itertools.islice((f.position_m for f in ahead if len(f.trips)), wanted))
     if not surveyed:
         raise InputError("traffic.source has no vehicle on the road at any time that the run uses.")
     if given is None:
         given = busiest(np.vstack(surveyed), settings.units, settings.radius_m)
-    return Cells(given, settings.radius_m), itertools.chain(_drain(seen), traffic.frames)
+    return Cells(given, settings.radius_m), frames
 
 
 def busiest(sightings_m: Floats, units: int, radius_m: float) -> Floats:
@@ -76,12 +71,6 @@ def parse_positions(text: str) -> Floats | None:
     if not (positions_m.size and np.isfinite(positions_m).all()):
         raise InputError(f"roadside.positions is {text!r}, but should be like '500,0; 1000,0'.")
     return positions_m
-
-
-def _drain(frames: list[Frame]) -> Iterator[Frame]:
-    frames.reverse()
-    while frames:
-        yield frames.pop()
 
 
 def read_units(path: Path, traffic: Traffic) -> Floats:

@@ -1,8 +1,26 @@
+import weakref
+
 import numpy as np
 import pytest
 
+from sojourn.config import Config
 from sojourn.errors import InputError
-from sojourn.simulation.placement import busiest, parse_positions
+from sojourn.simulation.placement import busiest, parse_positions, place
+from sojourn.simulation.traffic.frames import Frame, Traffic
+
+
+def test_the_surveyed_frames_come_again_in_order_and_are_then_freed():
+    alive = weakref.WeakValueDictionary()
+
+    def drive():
+        for second in range(400):
+            alive[second] = frame = Frame(np.arange(1), np.full((1, 2), second), np.ones((1, 2)))
+            yield frame
+
+    _, frames = place(Traffic(drive(), step_s=1.0), Config().roadside)
+    assert len(alive) == 300
+    assert [next(frames).position_m[0, 0] for _ in range(240)] == list(range(240))
+    assert min(alive) >= 180  # they go in small blocks
 
 
 def test_units_go_to_the_busiest_places_in_turn_wherever_the_origin_is():

@@ -1,7 +1,7 @@
 """The one form that all traffic takes: frames in metres, and their place on Earth."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Self
@@ -54,7 +54,7 @@ Frames = Generator[Frame, None, None]
 
 @dataclass(frozen=True)
 class Traffic:
-    frames: Frames  # closing it ends whatever computes them
+    frames: Iterator[Frame]
     step_s: float
     endless: bool = False
     projection: Callable[[], Projection | None] = lambda: None

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -65,14 +65,12 @@ def open_traffic(config: Config, resources: contextlib.ExitStack) -> Traffic:
     """The traffic, with whatever must end after it left on `resources`."""
     settings = config.traffic
     traffic = _open(config, resources)
-    resources.callback(traffic.frames.close)
+    if isinstance(traffic.frames, Generator):  # closing it ends whatever computes the frames
+        resources.callback(traffic.frames.close)
     count = math.ceil(settings.duration / traffic.step_s) if settings.duration else None
-    frames = (
-        frame
-        if settings.tempo == 1
-        else replace(frame, velocity_mps=frame.velocity_mps * settings.tempo)
-        for frame in itertools.islice(traffic.frames, count)
-    )
+    frames: Iterator[Frame] = itertools.islice(traffic.frames, count)
+    if settings.tempo != 1:
+        frames = (replace(f, velocity_mps=f.velocity_mps * settings.tempo) for f in frames)
     endless = traffic.endless and not count
     return replace(traffic, frames=frames, step_s=traffic.step_s / settings.tempo, endless=endless)
 
@@ -120,10 +118,9 @@ def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:
         frames = resources.enter_context(sumo_frames.started(scenario, settings.gui))
     else:
         frames = cache.cached(scenario.fingerprint(), lambda: sumo_frames.record(scenario))
-    projection, streets = (
-        partial(f, scenario.net) for f in (networks.projection_of, networks.streets_of)
-    )
-    return Traffic(frames, scenario.frame_s, kind != "sumocfg", projection, streets, counts)  # type: ignore[arg-type]
+    projection = partial(networks.projection_of, scenario.net)
+    streets = partial(networks.streets_of, scenario.net)
+    return Traffic(frames, scenario.frame_s, kind != "sumocfg", projection, streets, counts)
 
 
 def _scenario(
@@ -144,7 +141,7 @@ def _scenario(
 def _parked(count: int, seed: int) -> Traffic:
     position_m = stream(seed, "car park").uniform(-CAR_PARK_M, CAR_PARK_M, (count, 2))
     frame = Frame(np.arange(count), position_m, np.zeros((count, 2)))
-    return Traffic((frame for _ in itertools.count()), step_s=1.0, endless=True)
+    return Traffic(itertools.repeat(frame), step_s=1.0, endless=True)
 
 
 def identify(source: Path) -> tuple[str, list[Path]]:
