@@ -62,6 +62,16 @@ def test_defaults_follow_the_recipe_even_after_a_first_load():
         assert (plain.train.logit_adjustment, plain.train.learning_rate) == (0, 0.3)
 
 
+def test_a_config_knows_which_keys_its_user_gave():
+    keys = ("fleet.size", "train.learning-rate", "train.epochs", "rounds")
+    config = settings.load({"privacy.enabled": False, "fleet.size": 100, "train.epochs": "auto"})
+    assert [key for key in keys if config.is_given(key)] == ["fleet.size"]
+    assert settings.load(config, {"train.learning-rate": 0.06}).is_given("train.learning-rate")
+    assert settings.load(config.model_copy(update={"rounds": 7})).rounds == 7
+    assert Config(fleet={"size": 100}).is_given("fleet.size")
+    assert len({config, settings.load(settings.dump(config))}) == 1
+
+
 @pytest.mark.parametrize("private", [True, False])
 @pytest.mark.parametrize("name", ["fedavg", "fedbuff", "mine:Subclass"])
 def test_a_strategys_name_changes_no_other_default(name, private):

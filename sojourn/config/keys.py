@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 
 def _lower(value: Any) -> Any:
@@ -339,3 +339,21 @@ class Config(Section):
     scheduler: SchedulerSettings = SchedulerSettings()
     privacy: PrivacySettings = PrivacySettings()
     secure_aggregation: SecureAggregationSettings = SecureAggregationSettings()
+
+    # The defaults that a recipe filled in, by dotted key. `settings.load` passes them as context.
+    _implied: dict[str, Any] = PrivateAttr()
+
+    def model_post_init(self, implied: dict[str, Any] | None, /) -> None:
+        self._implied = implied or {}
+
+    def is_given(self, key: str) -> bool:
+        """Say whether the user set this dotted key. A recipe's default does not count."""
+        section, _, name = key.replace("-", "_").rpartition(".")
+        settings = getattr(self, section) if section else self
+        value = vars(settings)[name]
+        is_implied = key in self._implied and self._implied[key] == value
+        return name in settings.model_fields_set and not is_implied
+
+    def __eq__(self, other: object) -> bool:
+        """Compare the values alone, whoever set them."""
+        return isinstance(other, Config) and vars(self) == vars(other)

@@ -63,13 +63,10 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
     chosen = anchor_paths(chosen, Path.cwd())
     try:
         implied = recipes.implied(Config.model_validate(nest(chosen)))
-        config = Config.model_validate(nest(implied | chosen))
+        implied = {key: value for key, value in implied.items() if key not in chosen}
+        return Config.model_validate(nest(implied | chosen), context=implied)
     except ValidationError as error:
         raise InputError(_explain(error)) from None
-    for key in implied.keys() - chosen:  # they stay defaults, and follow a later change
-        section, _, name = key.replace("-", "_").rpartition(".")
-        (getattr(config, section) if section else config).model_fields_set.discard(name)
-    return config
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -148,8 +145,9 @@ def dump(config: Config) -> dict[str, Scalar]:
 
 
 def given(config: Config) -> dict[str, Any]:
-    """Only what was set."""
-    return flatten(config.model_dump(by_alias=True, exclude_unset=True))
+    """Return the settings that the user set. The others stay defaults through later changes."""
+    values = flatten(config.model_dump(by_alias=True, exclude_unset=True))
+    return {key: value for key, value in values.items() if config.is_given(key)}
 
 
 def defaults() -> dict[str, Scalar]:
