@@ -42,7 +42,7 @@ class RadioUnits(Workload):
 
     def __init__(self, config: Config, scenario: Scenario) -> None:
         units, privacy, edge = scenario.units, config.privacy, config.edge
-        if "size" in config.fleet.model_fields_set and config.fleet.size != units:
+        if config.is_given("fleet.size") and config.fleet.size != units:
             raise InputError(f"The radio task's nodes are its {units} units: leave fleet.size out.")
         self.config, self.scenario = settings.load(config, {"fleet.size": units}), scenario
         self.agent = _first_agent(config)

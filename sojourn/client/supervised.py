@@ -46,7 +46,7 @@ class Supervised(Workload):
             self.task = PreparedTask(loaded := factory.load(config), model_seed, private)
         self.notices = loaded.notices if isinstance(loaded, factory.PartitionedTask) else ()
         self.data, self.model = self.task.vehicles, self.task.model
-        if "size" in config.fleet.model_fields_set and config.fleet.size != len(self.data):
+        if config.is_given("fleet.size") and config.fleet.size != len(self.data):
             raise InputError(
                 f"fleet.size is {config.fleet.size}, but the task has {len(self.data)} vehicles."
             )

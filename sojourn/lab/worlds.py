@@ -15,7 +15,7 @@ TRAFFIC_SEEDS = 1000 + np.arange(3)  # few, so that the traffic is cached; none 
 def vary_road(base: Config, random: np.random.Generator) -> dict[str, settings.Scalar]:
     """The given traffic, or else a mix of grids and of highways that are not sparse."""
     changes: dict[str, settings.Scalar] = {"seed": int(random.choice(TRAFFIC_SEEDS))}
-    if "source" not in base.traffic.model_fields_set:
+    if not base.is_given("traffic.source"):
         roads = [("grid", 3.0), ("grid", 7.0), ("grid", 11.0), ("highway", 10.0), ("highway", 20.0)]
         changes["traffic.source"], changes["traffic.density"] = roads[random.integers(len(roads))]
     changes["roadside.radius-m"] = base.roadside.radius_m * random.uniform(0.6, 1.3)

@@ -34,8 +34,8 @@ _NO_DATA_SIZE = re.compile(r"(.*-)?(id|round|epoch|step|batch|batche|batch-size|
 class ExternalBackend:
     def __init__(self, grid: Grid, config: Config, stationary: int) -> None:
         self._grid = grid
-        self._epochs = config.train.epochs if "epochs" in config.train.model_fields_set else 1
-        size = config.fleet.size + stationary if "size" in config.fleet.model_fields_set else None
+        self._epochs = config.train.epochs if config.is_given("train.epochs") else 1
+        size = config.fleet.size + stationary if config.is_given("fleet.size") else None
         count, seen = len(wait_for_nodes(grid, size or 1)), 0
         while size is None and seen != count:  # until no more are registering
             time.sleep(SETTLE_S)
