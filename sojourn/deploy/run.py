@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from flwr.serverapp import Grid
 
 from sojourn.client.supervised import Supervised
@@ -20,7 +21,6 @@ from sojourn.server.factory import LONGEST_S
 from sojourn.server.folder import ALIVE
 from sojourn.server.run import OnRound, Run
 from sojourn.server.summary import Summary
-from sojourn.storage.files import holding
 from sojourn.storage.state import State
 
 MESSAGE_SLACK_S = 15.0  # past the deadline, after which a node that never answered is free again
@@ -29,7 +29,7 @@ MESSAGE_SLACK_S = 15.0  # past the deadline, after which a node that never answe
 def run_deployed(config: Config, grid: Grid, registry_url: str, on_round: OnRound) -> Summary:
     if not config.out:
         raise InputError("A run on real nodes needs a folder that is kept: set out=/results/NAME.")
-    with holding(Path(config.out).parent / ALIVE):
+    with FileLock(Path(config.out).parent / ALIVE):
         if finished := Summary.of_finished(Path(config.out)):
             return finished
         members = Members(

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import tomli_w
+from filelock import lock_descriptor
 
 from sojourn.config import flower_app, settings
 from sojourn.deploy import certificates
@@ -21,7 +22,7 @@ from sojourn.privacy.keys import Roster
 from sojourn.protocol.flower_internals import Control
 from sojourn.server.folder import ALIVE
 from sojourn.server.summary import Summary
-from sojourn.storage.files import is_held, write_atomically
+from sojourn.storage.files import write_atomically
 
 PERIOD_S = 2.0
 START_S = 45.0  # for a ServerApp to show itself, and so the pause before one is tried again
@@ -79,7 +80,8 @@ class Supervisor:
         except InputError as error:
             self._control.stop_runs()
             return f"waiting: {error}"
-        alive = is_held(self._results / ALIVE)
+        with (self._results / ALIVE).open("a") as file:  # a ServerApp holds its lock until it dies
+            alive = not lock_descriptor(file.fileno(), blocking=False)
         if alive and self._roster == self._desk.roster:
             self._started_s = min(self._started_s, time.monotonic() - START_S + 5 * PERIOD_S)
             return "running"

@@ -1,13 +1,11 @@
-"""Files: writes that a crash cannot tear, locks, and cells that stay text."""
+"""Write files so that a crash cannot tear them, and so that a spreadsheet runs no cell."""
 
-import contextlib
-import fcntl
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Replace the file in one step, so that it holds either the old content or the new."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -19,23 +17,6 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def holding(path: Path) -> Iterator[None]:
-    """A lock that the system gives up when this process dies."""
-    with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
-def is_held(path: Path) -> bool:
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
-
-
 def as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
+    """Quote a cell that begins like a formula, which a spreadsheet would otherwise run."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import threading
 import time
 import tomllib
@@ -180,6 +182,21 @@ def test_a_run_waits_until_a_raised_minimum_is_signed(fleet, monkeypatch):
     state.reload()
     runs._tend_run()
     assert start.called and fleet.roster.min_cohort == 8
+
+
+def test_the_run_is_started_again_once_its_serverapp_has_died(fleet, monkeypatch):
+    monkeypatch.setenv("FLWR_HOME", str(fleet.root / "flwr"))
+    monkeypatch.setattr(supervisor, "Control", Mock())
+    monkeypatch.setattr(supervisor.Supervisor, "_start", start := Mock())
+    results = fleet.folder / "server/results"
+    runs = supervisor.Supervisor(registry.Registry(fleet.public), fleet.public, results)
+    code = "import filelock, sys\nwith filelock.FileLock(sys.argv[1]): input('locked\\n')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, results / ".alive"], **pipes) as serverapp:
+        serverapp.stdout.readline()
+        assert runs._tend_run() == "running" and not start.called
+        serverapp.kill()
+    assert runs._tend_run() != "running" and start.called
 
 
 def test_a_box_takes_no_roster_older_than_its_invitation(fleet):
