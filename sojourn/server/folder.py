@@ -1,7 +1,6 @@
 """The run folder. It is never overwritten, and nothing in it is pickled."""
 
 import contextlib
-import fcntl
 import io
 import itertools
 import json
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import lock_descriptor
 from flwr.app import ArrayRecord
 from safetensors.numpy import save
 
@@ -75,10 +75,8 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write to {error.filename}: {error.strerror}.") from None
         try:
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another run is writing to {path}.") from None
+            if not lock_descriptor(handle, blocking=False):
+                raise InputError(f"Another run is writing to {path}.")
             if not resume:
                 check_free(str(path))
                 # Without `out`, so that the file can be run again as it is.
