@@ -23,7 +23,8 @@ def generated() -> dict[str, str]:
     for key, value in (settings.dump(Config()) | {"fleet.size": settings.AUTO}).items():
         shown = f"`{str(value).lower()}`" if value != "" else ""
         starred = "*" if key in recipes.KEYS else ""
-        rows.append(f"| `{key}` | {shown}{starred} | {settings.FIELDS[key].description} |\n")
+        meaning = " ".join(settings.FIELDS[key].description.split())
+        rows.append(f"| `{key}` | {shown}{starred} | {meaning} |\n")
     rows.append(DEPENDENT_HEAD)
     for key in recipes.KEYS:
         cells = (

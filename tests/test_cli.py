@@ -1,8 +1,10 @@
 import json
+import re
 import subprocess
 import sys
 
 import pytest
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from sojourn.cli import app
@@ -36,6 +38,18 @@ def test_bad_input_exits_2_with_one_message(tmp_path, monkeypatch, arguments, ca
     assert (result.exit_code, len(result.output.splitlines())) == (2, 1)
     assert cause in result.output
     assert not list(tmp_path.iterdir())
+
+
+def test_every_command_and_option_has_a_sentence_of_help():
+    def parts(command):
+        yield command
+        yield from command.params
+        for each in getattr(command, "commands", {}).values():
+            yield from parts(each)
+
+    texts = [(part.name, part.help or "") for part in parts(get_command(app))]
+    assert len(texts) > 80
+    assert [name for name, text in texts if not re.fullmatch(r"(?s).+ .+\.\s*", text)] == []
 
 
 def test_a_run_opens_no_network_connection(tmp_path):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from scripts.generate import ROOT, generated
@@ -46,6 +48,11 @@ def test_paths_in_a_file_are_relative_to_it(tmp_path):
 
 def test_the_flower_app_has_the_default_settings():
     assert settings.dump(settings.load(ROOT / "app")) == settings.dump(settings.load(Config()))
+
+
+def test_every_key_has_a_sentence_of_help():
+    texts = {key: field.description or "" for key, field in settings.FIELDS.items()}
+    assert [key for key, text in texts.items() if not re.fullmatch(r"(?s)[A-Z`].*\.", text)] == []
 
 
 def test_generated_files_are_current():

@@ -1,4 +1,4 @@
-"""`sojourn deploy`: the operator's commands, and the services that the compose files start."""
+"""The commands of `sojourn deploy`, and the services that its compose files start."""
 
 import contextlib
 import threading
@@ -10,6 +10,7 @@ import typer
 
 from sojourn.cli.terminal import (
     ConfigFile,
+    Host,
     Pairs,
     configuration,
     plain_errors,
@@ -22,13 +23,26 @@ if TYPE_CHECKING:
     from sojourn.deploy.authority import Deployment
     from sojourn.deploy.beacons import Role
 
-app = typer.Typer(help="Run on real boxes, with docker compose.", no_args_is_help=True)
+app = typer.Typer(help="Run a fleet on real hosts, with docker compose.", no_args_is_help=True)
 
-Folder = Annotated[Path, typer.Argument(metavar="DIR")]
-RequestFile = Annotated[
-    Path | None, typer.Option("--request", help="From a box that made its own keys with `join`.")
+NewFolder = Annotated[Path, typer.Argument(metavar="DIR", help="Write to this new folder.")]
+FleetFolder = Annotated[
+    Path, typer.Argument(metavar="DIR", help="This is the folder that `init` made.")
 ]
-Position = Annotated[str, typer.Option(help="parked, gpsd://HOST:PORT or a feed's URL.")]
+NodeFolder = Annotated[Path, typer.Argument(metavar="DIR", help="This is the node's own folder.")]
+RequestFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--request",
+        help="Admit the node whose `join` wrote this request. Or else its keys are made here.",
+    ),
+]
+Position = Annotated[
+    str,
+    typer.Option(
+        help="A vehicle's position is parked, or comes from gpsd://HOST:PORT or from a feed's URL."
+    ),
+]
 Trusted = Annotated[
     list[str] | None,
     typer.Option(
@@ -37,33 +51,40 @@ Trusted = Annotated[
         help="Pin only this helper, whose fingerprint you have checked with its owner.",
     ),
 ]
+VAULT = Path("/vault/node.vault")
 GPSD = "gpsd://host.docker.internal:2947"
-BOX, SERVICES = Path("/box"), "Services, which the compose files start"
+MOUNT, SERVICES = Path("/box"), "Services, which the compose files start"
 
 
 @app.command()
 def init(
-    folder: Folder,
-    vehicles: Annotated[int, typer.Option(min=0, max=10_000, help="Boxes to make here.")],
+    folder: NewFolder,
+    vehicles: Annotated[
+        int, typer.Option(min=0, max=10_000, help="Make the folders of this many vehicles.")
+    ],
     file: ConfigFile = None,
     pairs: Pairs = None,
-    server: Annotated[str, typer.Option(metavar="HOST:PORT", help="As nodes reach it.")] = "",
+    server: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The nodes reach the server at this address.")
+    ] = "",
     position: Position = GPSD,
     origin: Annotated[
         tuple[float, float] | None,
-        typer.Option(metavar="LON LAT", help="The point that roadside.positions count from."),
+        typer.Option(metavar="LON LAT", help="roadside.positions are metres from this point."),
     ] = None,
     helpers: Annotated[
         list[Path] | None,
         typer.Option(
             "--helper",
-            help="A helper's request. If all are made here, masks hide nothing from you.",
+            help="Admit the helper that wrote this request. If all helpers are made here, masks "
+            "hide nothing from you.",
         ),
     ] = None,
 ) -> None:
-    """Write keys, certificates and a folder for each box.
+    """Write keys, certificates and a folder for each host.
 
-    Without --server, all boxes run on this machine from one compose file, moved by SUMO.
+    Without --server, everything runs on this machine from one compose file, and SUMO moves the
+    vehicles.
     """
     with plain_errors():
         config = configuration(file, pairs)
@@ -72,7 +93,7 @@ def init(
 
         roster = authority.set_up(folder, config, vehicles, server, position, origin, helpers or [])
     where = (
-        f"Copy each folder of {folder} but `authority` to its box, and there"
+        f"Copy each folder of {folder} but `authority` to its host, and there"
         if server
         else f"In {folder}"
     )
@@ -82,10 +103,14 @@ def init(
 
 @app.command()
 def join(
-    invitation: Annotated[Path, typer.Argument(help="The operator's invitation.json.")],
-    folder: Folder,
-    helper: Annotated[bool, typer.Option("--helper")] = False,
-    share: Annotated[int, typer.Option(min=0, help="Which of the task's vehicles it is.")] = 0,
+    invitation: Annotated[Path, typer.Argument(help="This is the operator's invitation.json.")],
+    folder: NewFolder,
+    helper: Annotated[
+        bool, typer.Option("--helper", help="Join as a helper, and not as a vehicle.")
+    ] = False,
+    share: Annotated[
+        int, typer.Option(min=0, help="Train on the data of the task's vehicle with this index.")
+    ] = 0,
     position: Position = GPSD,
     trusted: Trusted = None,
     accept_weaker: Annotated[
@@ -93,7 +118,7 @@ def join(
         typer.Option("--accept-weaker", help="Join on terms that protect less than the defaults."),
     ] = False,
 ) -> None:
-    """Show an invitation's terms, and make a box with keys of its own."""
+    """Show an invitation's terms, and make a node's folder with keys of its own."""
     with plain_errors():
         from sojourn.deploy import documents, hosts, terms
 
@@ -113,51 +138,60 @@ def join(
 
 @app.command()
 def agree(
-    folder: Folder = Path(),
+    folder: NodeFolder = Path(),
     trusted: Trusted = None,
     yes: Annotated[bool, typer.Option("--yes", help="Agree without being asked.")] = False,
 ) -> None:
-    """On a box: show how the fleet's helpers have changed, and agree to them."""
+    """Show a node's owner how the fleet's helpers have changed, and ask for consent."""
     with plain_errors():
         from sojourn.deploy.hosts import Proposal
 
         proposal = Proposal(folder, trusted or [])
         _echo(proposal.describe())
         if not proposal.changes_pins:
-            typer.echo("The box pins these helpers already.")
+            typer.echo("The node pins these helpers already.")
         elif yes or typer.confirm("Do you agree?", abort=True):
             proposal.agree()
-            typer.echo("The box now pins these helpers.")
+            typer.echo("The node now pins these helpers.")
 
 
 @app.command()
-def fingerprint(folder: Folder = Path()) -> None:
-    """On a helper's box: show its fingerprint, for vehicles' owners to check."""
+def fingerprint(folder: NodeFolder = Path()) -> None:
+    """Show a helper's fingerprint, which the owners of vehicles can then check."""
     with plain_errors():
         from sojourn.deploy import documents
 
         request = documents.Request.read(folder / documents.REQUEST)
         if request.role != "helper":
-            raise InputError(f"{folder} is a vehicle's box, and only helpers have a fingerprint.")
+            raise InputError(
+                f"{folder} is a vehicle's folder, and only helpers have a fingerprint."
+            )
     typer.echo(request.fingerprint)
 
 
 @app.command()
-def add(folder: Folder, request: RequestFile = None, position: Position = GPSD) -> None:
-    """Add a vehicle."""
+def add(folder: FleetFolder, request: RequestFile = None, position: Position = GPSD) -> None:
+    """Add a vehicle to the fleet."""
     with _changing(folder) as deployment:
         typer.echo(f"Added {deployment.add('vehicle', request, position)}.")
 
 
 @app.command()
-def revoke(folder: Folder, vehicle: str) -> None:
-    """Shut a vehicle out for good."""
+def revoke(
+    folder: FleetFolder,
+    vehicle: Annotated[str, typer.Argument(help="Name the vehicle, as vehicle-2.")],
+) -> None:
+    """Shut a vehicle out of the fleet for good."""
     with _changing(folder) as deployment:
         deployment.revoke(vehicle, "vehicle")
 
 
 @app.command()
-def replace_helper(folder: Folder, helper: str, request: RequestFile = None) -> None:
+def replace_helper(
+    folder: FleetFolder,
+    helper: Annotated[str, typer.Argument(help="Name the helper, as helper-1.")],
+    request: RequestFile = None,
+) -> None:
     """Revoke a helper, and put a new one in its place."""
     with _changing(folder) as deployment:
         deployment.revoke(helper, "helper")
@@ -166,15 +200,15 @@ def replace_helper(folder: Folder, helper: str, request: RequestFile = None) -> 
 
 
 @app.command()
-def sign(folder: Folder) -> None:
+def sign(folder: FleetFolder) -> None:
     """Sign a new roster, after a change to the minimum cohort in the server's settings.toml."""
     with _changing(folder) as deployment:
         deployment.check_settings()
 
 
 @app.command()
-def status(folder: Folder = Path()) -> None:
-    """Show the round, the nodes and their budgets."""
+def status(folder: FleetFolder = Path()) -> None:
+    """Show the current round, the nodes and their privacy budgets."""
     with plain_errors():
         from sojourn.deploy.status import describe
 
@@ -185,8 +219,11 @@ def status(folder: Folder = Path()) -> None:
 
 
 @app.command(rich_help_panel=SERVICES)
-def trainer(folder: Path = BOX, vault: Path = Path("/vault/node.vault")) -> None:
-    """Hold a node's data, ledger and keys."""
+def trainer(
+    folder: Annotated[Path, typer.Option(help="Read trainer.toml from this folder.")] = MOUNT,
+    vault: Annotated[Path, typer.Option(help="This file holds the keys and the ledger.")] = VAULT,
+) -> None:
+    """Run a node's trainer, which alone holds its data, its privacy ledger and its keys."""
     with plain_errors():
         quieten_flower()
         from sojourn.deploy import compose
@@ -196,22 +233,25 @@ def trainer(folder: Path = BOX, vault: Path = Path("/vault/node.vault")) -> None
 
 
 @app.command(rich_help_panel=SERVICES)
-def desk(public: Path = BOX, results: Path = Path("/results")) -> None:
-    """Hear beacons, register members, and keep the run going."""
+def desk(
+    public: Annotated[Path, typer.Option(help="Read members, roster and settings here.")] = MOUNT,
+    results: Annotated[Path, typer.Option(help="Keep the run folders here.")] = Path("/results"),
+) -> None:
+    """Run the registry, which receives beacons, and the supervisor, which keeps the run going."""
     with plain_errors():
         quieten_flower()
         from sojourn.deploy import compose
         from sojourn.deploy.registry import Registry, create_app
         from sojourn.deploy.supervisor import Supervisor
 
-        conductor = Supervisor(state := Registry(public), public, results)
-        threading.Thread(target=conductor.run_forever, daemon=True).start()
-        _serve(create_app(state), "127.0.0.1", compose.REGISTRY_PORT)
+        supervisor = Supervisor(registry := Registry(public), public, results)
+        threading.Thread(target=supervisor.run_forever, daemon=True).start()
+        _serve(create_app(registry), "127.0.0.1", compose.REGISTRY_PORT)
 
 
 @app.command(rich_help_panel=SERVICES)
-def feed(file: ConfigFile = None, pairs: Pairs = None, host: str = "127.0.0.1") -> None:
-    """Play traffic.source in real time, as positions at /v1/feed/VEHICLE."""
+def feed(file: ConfigFile = None, pairs: Pairs = None, host: Host = "127.0.0.1") -> None:
+    """Play traffic.source in real time, and serve the positions at /v1/feed/VEHICLE."""
     with plain_errors(), contextlib.ExitStack() as resources:
         config = configuration(file, pairs)
         from sojourn.deploy import compose

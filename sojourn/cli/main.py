@@ -22,7 +22,7 @@ from sojourn.cli.terminal import (
 from sojourn.errors import InputError, RunFailedError
 
 app = typer.Typer(
-    help="Federated learning for vehicles that drive out of range.",
+    help="Sojourn does federated learning with vehicles that drive out of range.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -30,7 +30,10 @@ app = typer.Typer(
 app.add_typer(scheduler.app, name="scheduler")
 app.add_typer(deploy.app, name="deploy")
 
-Target = Annotated[float | None, typer.Option(min=0, max=1, help="The accuracy to time, as 0.75.")]
+Target = Annotated[
+    float | None,
+    typer.Option(min=0, max=1, help="Report the time taken to reach this accuracy, as 0.75."),
+]
 
 
 class Format(StrEnum):
@@ -42,12 +45,15 @@ class Format(StrEnum):
 def run(
     file: ConfigFile = None,
     pairs: Pairs = None,
-    out: Annotated[Path | None, typer.Option(help="The run folder.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+    out: Annotated[Path | None, typer.Option(help="Write the results to this run folder.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the run in --out from its checkpoint.")
+    ] = False,
 ) -> None:
     """Simulate a fleet on this machine's cores.
 
-    Settings come from a TOML file, or from an app's folder: by default this one, if it is one.
+    The settings come from a TOML file or from an app's folder. If you name neither and the working
+    folder is an app, its settings are used.
     """
     with plain_errors():
         if resume and out and not file and (out / "config.toml").is_file():
@@ -60,7 +66,7 @@ def run(
         changes = Changes(overridden=keys_of(pairs))
         with progress("Round", None if config.until_s else config.rounds) as advance:
             summary = simulate_changed(
-                config, changes, lambda row: advance(row["round"], _state(row)), resume
+                config, changes, lambda row: advance(row["round"], _progress_text(row)), resume
             )
     typer.echo(summary.describe())
     if summary.stop_reason == "interrupted":
@@ -69,20 +75,24 @@ def run(
 
 @app.command()
 def compare(
-    out: Annotated[Path, typer.Option(help="Folder for the runs, results.csv and the report.")],
+    out: Annotated[Path, typer.Option(help="Write the runs, results.csv and the report here.")],
     file: ConfigFile = None,
     pairs: Pairs = None,
     vary: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=A,B,C", help="Values to try.")
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B,C", help="Try each of these values for one setting."),
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1)] = 3,
+    seeds: Annotated[
+        int, typer.Option(min=1, help="Run each combination with this many seeds.")
+    ] = 3,
     target: Target = None,
 ) -> None:
-    """Run every combination of the varied values over seeds, all to one virtual time.
+    """Run every combination of the varied settings, and compare the results.
 
-    That time is `until-s`, or else what the first combination needs for its rounds. Set `rounds`
-    to compare after equal rounds instead. A finished run is only run again if its data, traffic
-    or code has changed. The file may list what varies too, in a table `compare`.
+    All runs end at the same virtual time, which is `until-s`, or else the time that the first
+    combination needs for its rounds. Set `rounds` to compare after equal rounds instead. A finished
+    run is repeated only if its data, traffic or code has changed. The file may also list the
+    values to vary, in a table `compare`.
     """
     with plain_errors():
         quieten_flower()
@@ -113,9 +123,16 @@ def compare(
 
 @app.command()
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs, or comparisons.")],
-    export: Annotated[list[Format] | None, typer.Option(help="Also write each figure.")] = None,
-    out: Annotated[Path | None, typer.Option(help="Folder for a report of several runs.")] = None,
+    folders: Annotated[
+        list[Path],
+        typer.Argument(metavar="DIR...", help="Report on these run or comparison folders."),
+    ],
+    export: Annotated[
+        list[Format] | None, typer.Option(help="Also save each figure as a file of this format.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Write the report of several runs to this folder.")
+    ] = None,
     target: Target = None,
 ) -> None:
     """Write a run's report again, or one that compares several runs."""
@@ -141,9 +158,9 @@ def report(
 
 @app.command()
 def traffic(
-    source: Annotated[str, typer.Argument(help="grid, highway, a file or a folder.")],
+    source: Annotated[str, typer.Argument(help="The source is grid, highway, a file or a folder.")],
     pairs: Pairs = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Show a traffic source's vehicles, extent, coverage and sojourn times."""
     with plain_errors():
@@ -156,7 +173,11 @@ def traffic(
 
 
 @app.command()
-def new(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+def new(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="Write the app to this new or empty folder.")
+    ],
+) -> None:
     """Write a Flower app with an example task to start from."""
     with plain_errors():
         from sojourn.config import flower_app
@@ -167,7 +188,7 @@ def new(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     )
 
 
-def _state(row: Mapping[str, Any]) -> str:
+def _progress_text(row: Mapping[str, Any]) -> str:
     text = f"{row['virtual_s']:.0f} s, delivered {row['delivered']}/{row['scheduled']}"
     text += f", reward {row['reward']:.3f}" if "reward" in row else ""
     return text + (f", accuracy {row['accuracy']:.1%}" if "accuracy" in row else "")

@@ -1,4 +1,4 @@
-"""`sojourn scheduler`: train, evaluate and serve."""
+"""The commands of `sojourn scheduler`, which train, evaluate and serve schedulers."""
 
 import os
 from enum import StrEnum
@@ -9,6 +9,7 @@ import typer
 
 from sojourn.cli.terminal import (
     ConfigFile,
+    Host,
     Pairs,
     configuration,
     plain_errors,
@@ -41,17 +42,26 @@ class Encoder(StrEnum):
 
 @app.command()
 def train(
-    out: Annotated[Path, typer.Option(help="Folder for the weights and the curves.")],
+    out: Annotated[Path, typer.Option(help="Write the weights and the learning curves here.")],
     file: ConfigFile = None,
     pairs: Pairs = None,
-    encoder: Encoder = Encoder.MAMBA,
+    encoder: Annotated[
+        Encoder, typer.Option(help="The policy reads the vehicles with this kind of network.")
+    ] = Encoder.MAMBA,
     paper: Annotated[
-        bool, typer.Option(help="The paper's sizes: actor 4×256, critic 3×128.")
+        bool,
+        typer.Option(
+            help="Use the MR-VFL paper's sizes: 4×256 for the actor, 3×128 for the critic."
+        ),
     ] = False,
-    episodes: Annotated[int, typer.Option(min=2, help="Runs to learn from.")] = 120,
-    predictor: Annotated[bool, typer.Option(help="Train a sojourn predictor first.")] = False,
+    episodes: Annotated[
+        int, typer.Option(min=2, help="Learn from this many simulated runs.")
+    ] = 120,
+    predictor: Annotated[
+        bool, typer.Option(help="First train a predictor of sojourn times.")
+    ] = False,
 ) -> None:
-    """Train a policy on `traffic.source`, or else on a mix of generated roads."""
+    """Train a scheduling policy on `traffic.source`, or else on a mix of generated roads."""
     with plain_errors():
         config = _on_long_rounds(configuration(file, pairs))
         quieten_flower()
@@ -72,13 +82,15 @@ def train(
 def evaluate(
     file: ConfigFile = None,
     pairs: Pairs = None,
-    schedulers: Annotated[str, typer.Option(help="Names or URLs, with commas.")] = (
-        "mamba,greedy,random,filter,oort,feddate,planner,clairvoyant"
-    ),
-    seeds: Annotated[int, typer.Option(min=1)] = 5,
-    adaptability: Annotated[bool, typer.Option(help="Also run the paper's stress test.")] = True,
+    schedulers: Annotated[
+        str, typer.Option(help="Compare these schedulers, as names or URLs with commas.")
+    ] = ("mamba,greedy,random,filter,oort,feddate,planner,clairvoyant"),
+    seeds: Annotated[int, typer.Option(min=1, help="Average over this many seeds.")] = 5,
+    adaptability: Annotated[
+        bool, typer.Option(help="Also run the MR-VFL paper's stress test.")
+    ] = True,
 ) -> None:
-    """Compare schedulers on identical traffic. Nothing is learned, so this is quick."""
+    """Compare schedulers on identical traffic. No model is trained, so this is quick."""
     with plain_errors():
         config = _on_long_rounds(configuration(file, pairs))
         quieten_flower()
@@ -109,10 +121,13 @@ def evaluate(
 def serve(
     file: ConfigFile = None,
     pairs: Pairs = None,
-    host: str = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 8470,
+    host: Host = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="Listen on this port.")] = 8470,
 ) -> None:
-    """Serve `scheduler.name`. Off loopback, set SOJOURN_SCHEDULER_TOKEN."""
+    """Serve the scheduler that `scheduler.name` names, over HTTP.
+
+    On any address but loopback, it needs a token in SOJOURN_SCHEDULER_TOKEN.
+    """
     with plain_errors():
         config = configuration(file, pairs)
         from sojourn.scheduler import factory
@@ -123,7 +138,7 @@ def serve(
 
 
 def _on_long_rounds(config: "Config") -> "Config":
-    """Schedulers are trained and compared where vehicles leave in mid-round, unless told."""
+    """Default to the paper's recipe, whose rounds are so long that vehicles leave in them."""
     from sojourn.config import settings
 
     return settings.load(config, {"strategy.recipe": config.strategy.recipe or "paper"})

@@ -1,4 +1,4 @@
-"""What all commands share: their settings, their progress bar, and errors as one message."""
+"""All commands share these: their settings, their progress bar, and errors as one message."""
 
 import contextlib
 import logging
@@ -13,10 +13,21 @@ from sojourn.errors import InputError, RefusedError, RunFailedError
 if TYPE_CHECKING:
     from sojourn.config import Config
 
-ConfigFile = Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]", show_default=False)]
-Pairs = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one setting.")
+ConfigFile = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="[CONFIG.toml]",
+        show_default=False,
+        help="Read the settings from this TOML file or app folder.",
+    ),
 ]
+Pairs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change one setting. It may be given many times."
+    ),
+]
+Host = Annotated[str, typer.Option(help="Listen on this address.")]
 
 
 def configuration(
@@ -52,7 +63,7 @@ def plain_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress(unit: str, total: int | None) -> Iterator[Callable[[int, str], None]]:
-    """A bar on a terminal, and a line for each step elsewhere."""
+    """Show a progress bar on a terminal, and elsewhere print a line for each step."""
     from rich import console
     from rich import progress as bars
 

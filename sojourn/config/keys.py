@@ -1,4 +1,7 @@
-"""Every setting of a run. `app/pyproject.toml` and the docs' table are generated from here."""
+"""Every setting of a run, with its default, its limits and its help text.
+
+`make generate` writes `app/pyproject.toml` and the table in docs/configuration.md from this file.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -13,10 +16,6 @@ AnyCase = BeforeValidator(_lower)
 NameInAnyCase = BeforeValidator(lambda value: value if ":" in str(value) else _lower(value))
 
 
-def setting(default: Any, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, **limits)
-
-
 class Section(BaseModel):
     model_config = ConfigDict(
         alias_generator=lambda name: name.replace("_", "-"),
@@ -24,93 +23,101 @@ class Section(BaseModel):
         extra="forbid",
         frozen=True,
         allow_inf_nan=False,
+        use_attribute_docstrings=True,
     )
 
 
 class EarlyStoppingSettings(Section):
-    patience: int = setting(
-        0, "Stop after this many rounds with no better validation loss; 0 is never", ge=0
-    )
-    min_improvement: float = setting(0.0, "φ: a smaller fall in that loss does not count", ge=0)
+    patience: int = Field(0, ge=0)
+    """The run stops after this many rounds without a better validation loss. With 0, it never stops
+    early."""
+    min_improvement: float = Field(0.0, ge=0)
+    """A fall in the validation loss that is smaller than this (φ) does not count as better."""
 
 
 class TaskSettings(Section):
-    name: str = setting(
-        "fashion-mnist-sample",
-        "`fashion-mnist-sample`, `fashion-mnist`, `emnist`, `cifar10`, `radio`, "
-        "a `.npz` file, a folder of images, or `module:attribute`",
-    )
-    path: str = setting("", "Folder that holds the data set's files")
+    name: str = "fashion-mnist-sample"
+    """The task is `fashion-mnist-sample`, `fashion-mnist`, `emnist`, `cifar10`, `radio`, a `.npz`
+    file, a folder of images, or your own as `module:attribute`."""
+    path: str = ""
+    """The data set's files are read from this folder."""
     split: Annotated[
         Literal["balanced", "byclass", "bymerge", "letters", "digits", "mnist"], AnyCase
-    ] = setting("balanced", "Which of EMNIST's splits")
-    image_size: int = setting(
-        32, "Pixels a side that a folder's images are scaled to", ge=1, le=512
-    )
+    ] = "balanced"
+    """The task `emnist` uses this split: `balanced`, `byclass`, `bymerge`, `letters`, `digits` or
+    `mnist`."""
+    image_size: int = Field(32, ge=1, le=512)
+    """The images of a folder are scaled to squares with this many pixels a side."""
     model: Annotated[
         Literal["lenet", "cnn", "resnet18", "gabor", "mlp", "linear", "sac", "drqn"] | None, AnyCase
-    ] = setting(
-        None,
-        "`lenet`, `cnn`, `resnet18`, `gabor`, `mlp` or `linear`. "
-        "Auto is `gabor` for images under DP, `lenet` without, and else `mlp`. "
-        "For `radio`: `sac` or `drqn`",
-    )
-    partition: Annotated[Literal["dirichlet", "iid"], AnyCase] = setting(
-        "dirichlet", "How the training data is shared out"
-    )
-    dirichlet_alpha: float = setting(0.5, "Lower is more uneven in amount and labels", gt=0)
-    validation: float = setting(
-        0.05, "Share of the training data that the server keeps for its decisions", ge=0, lt=1
-    )
+    ] = None
+    """The model is `lenet`, `cnn`, `resnet18`, `gabor`, `mlp` or `linear`. Auto is `gabor` for
+    images with differential privacy (DP), `lenet` for images without it, and `mlp` for other data.
+    The radio task takes `sac` or `drqn`."""
+    partition: Annotated[Literal["dirichlet", "iid"], AnyCase] = "dirichlet"
+    """The training data is shared out among the vehicles unevenly (`dirichlet`) or evenly
+    (`iid`)."""
+    dirichlet_alpha: float = Field(0.5, gt=0)
+    """The lower this concentration is, the more the vehicles differ in their amount of data and in
+    their labels."""
+    validation: float = Field(0.05, ge=0, lt=1)
+    """The server keeps this share of the training data as validation data."""
 
 
 class FleetSettings(Section):
-    size: int = setting(
-        100, "Number of data owners. Auto is 100, or what a user's task brings", ge=1, le=1_000_000
-    )
-    sample_ms: float = setting(7.0, "Median time to train on one sample with LeNet", gt=0)
-    compute_w: float = setting(10.0, "Power drawn while training", ge=0)
-    private_slowdown: float = setting(2.0, "How much longer a DP-SGD step takes", ge=1)
-    assumed_examples: int = setting(
-        600, "Data size of a wrapped app whose replies hide theirs", ge=1
-    )
-    declared_examples: int | None = setting(
-        None,
-        "The data size that private vehicles make public. In a simulation, auto is the fleet's "
-        "noised mean, or with `privacy.seeded` each vehicle's true size",
-        ge=1,
-    )
-    sample_sigma: float = setting(0.8, "σ of that log-normal time across vehicles", ge=0, le=5)
+    size: int = Field(100, ge=1, le=1_000_000)
+    """The fleet has this many vehicles that hold data. Auto is 100, or as many as your own task
+    has."""
+    sample_ms: float = Field(7.0, gt=0)
+    """The median vehicle needs this many milliseconds to train LeNet on one sample."""
+    compute_w: float = Field(10.0, ge=0)
+    """A vehicle draws this many watts while it trains."""
+    private_slowdown: float = Field(2.0, ge=1)
+    """A DP-SGD step takes this many times as long as a plain step."""
+    assumed_examples: int = Field(600, ge=1)
+    """When `MobileGrid` runs your own Flower app, a node whose replies do not give its data size is
+    timed as if it had this many examples."""
+    declared_examples: int | None = Field(None, ge=1)
+    """Under DP, each vehicle announces this many examples in place of its true number. In a
+    simulation, auto is the fleet's mean with noise added, or with `privacy.seeded` each vehicle's
+    true number."""
+    sample_sigma: float = Field(0.8, ge=0, le=5)
+    """The time for one sample varies from vehicle to vehicle, log-normally with this σ."""
 
 
 class TrafficSettings(Section):
-    source: str = setting(
-        "grid", "`grid`, `highway`, `parked`, a file or folder, or `traci://HOST:PORT` to attach"
-    )
-    columns: str = setting("", "A table's columns where no header says, as `id,time,lon,lat`")
-    duration: float | None = setting(
-        None, "Seconds to use from the source's start. Auto is all", gt=0
-    )
-    density: float | None = setting(
-        None,
-        "Vehicles per km and lane. Auto is 20 on `highway`, 7 on `grid`, 3 on a map",
-        ge=0.1,
-        le=120,
-    )
-    speed_mps: float | None = setting(
-        None, "Auto is 30 on `highway`, and a limit of 13.9 on `grid`", ge=1, le=60
-    )
-    length_m: float | None = setting(None, "Of `highway`. Auto is 1000", ge=200, le=100_000)
-    tempo: float = setting(1.0, "Play the traffic this many times as fast", ge=0.1, le=10)
-    live: bool = setting(False, "Step SUMO over TraCI, with no cache")
-    gui: bool = setting(False, "Watch in sumo-gui; implies `live`")
+    source: str = "grid"
+    """The traffic is `grid`, `highway` or `parked`, comes from a file or a folder, or comes from a
+    running SUMO at `traci://HOST:PORT`."""
+    columns: str = ""
+    """This names the columns of a table that has no header, as in `id,time,lon,lat`."""
+    duration: float | None = Field(None, gt=0)
+    """Only this many seconds from the start of the traffic are used. Auto uses all of it."""
+    density: float | None = Field(None, ge=0.1, le=120)
+    """Generated traffic has this many vehicles per km and lane. Auto is 20 on `highway`, 7 on
+    `grid` and 3 on a map."""
+    speed_mps: float | None = Field(None, ge=1, le=60)
+    """This is the speed on `highway` and the speed limit on `grid`, in m/s. Auto is 30 on `highway`
+    and 13.9 on `grid`."""
+    length_m: float | None = Field(None, ge=200, le=100_000)
+    """The road of `highway` is this many metres long. Auto is 1000."""
+    tempo: float = Field(1.0, ge=0.1, le=10)
+    """The traffic plays this many times as fast as it was recorded or simulated."""
+    live: bool = False
+    """If true, SUMO is stepped over TraCI during the run, and the traffic cache is not used."""
+    gui: bool = False
+    """If true, sumo-gui shows the traffic. This implies `traffic.live`."""
 
 
 class RoadsideSettings(Section):
-    units: int = setting(1, "Roadside units to place on the busiest spots", ge=1, le=256)
-    positions: str = setting("", "Or where they stand, in the traffic's metres: `x,y; x,y`")
-    table: str = setting("", "Or a table of them, with columns x and y, or lon and lat")
-    radius_m: float = setting(300.0, "Reach of a unit", gt=0)
+    units: int = Field(1, ge=1, le=256)
+    """This many roadside units (RSUs) are placed where the traffic is densest."""
+    positions: str = ""
+    """This places the RSUs by hand, as `x,y; x,y` in the traffic's coordinates, in metres."""
+    table: str = ""
+    """This file lists the RSUs' positions, in columns `x` and `y`, or `lon` and `lat`."""
+    radius_m: float = Field(300.0, gt=0)
+    """An RSU covers the vehicles within this many metres."""
 
     @model_validator(mode="after")
     def _one_way_to_place(self) -> Self:
@@ -122,33 +129,44 @@ class RoadsideSettings(Section):
 
 
 class RadioSettings(Section):
-    channel: Annotated[str, NameInAnyCase] = setting(
-        "umi",
-        "`umi` is 3GPP TR 38.901's street canyon, and `mr-vfl` that paper's Table I. "
-        "`module:Class` is your own",
-    )
-    carrier_ghz: float = setting(5.9, "Carrier frequency", ge=0.5, le=100)
-    bandwidth_mhz: float = setting(50.0, "A unit's band, shared by both directions", gt=0)
-    unit_dbm: float = setting(30.0, "A unit's transmit power", ge=-50, le=100)
-    vehicle_min_mhz: float = setting(10.0, "Narrowest vehicle radio", gt=0)
-    vehicle_max_mhz: float = setting(30.0, "Widest vehicle radio", gt=0)
-    vehicle_min_dbm: float = setting(23.0, "Weakest vehicle radio", ge=-50, le=100)
-    vehicle_max_dbm: float = setting(30.0, "Strongest vehicle radio", ge=-50, le=100)
-    shadowing: bool = setting(True, "Shadowing and blocked line of sight, fixed to the map")
-    fading: bool = setting(True, "Rician or Rayleigh fading, drawn every 100 ms")
-    packet_loss: float = setting(0.01, "Share of packets that are sent again", ge=0, lt=1)
-    passing_activity: float = setting(
-        0.05, "Chance that a passing vehicle transmits in a given second", ge=0, le=1
-    )
-    overhead_s: float = setting(0.2, "Fixed cost of each message", ge=0)
-    handover_s: float = setting(0.05, "Pause of a transfer that changes cell", ge=0)
-    access: Annotated[Literal["ofdma", "noma"], AnyCase] = setting(
-        "ofdma", "How a fleet's uploads share the band"
-    )
-    sub_channels: int = setting(5, "That NOMA divides the band into", ge=1, le=256)
-    policy: str = setting(
-        "", "A radio task's `policy.safetensors`, to allocate NOMA uploads; else the heuristic does"
-    )
+    channel: Annotated[str, NameInAnyCase] = "umi"
+    """The path loss model is `umi`, the street canyon of 3GPP TR 38.901; `mr-vfl`, from Table I of
+    the MR-VFL paper; or your own as `module:Class`."""
+    carrier_ghz: float = Field(5.9, ge=0.5, le=100)
+    """The carrier has this frequency, in GHz."""
+    bandwidth_mhz: float = Field(50.0, gt=0)
+    """Each RSU has a band of this many MHz, which uploads and downloads share."""
+    unit_dbm: float = Field(30.0, ge=-50, le=100)
+    """An RSU transmits with this power, in dBm."""
+    vehicle_min_mhz: float = Field(10.0, gt=0)
+    """Each vehicle's radio has a random bandwidth of at least this many MHz."""
+    vehicle_max_mhz: float = Field(30.0, gt=0)
+    """Each vehicle's radio has a random bandwidth of at most this many MHz."""
+    vehicle_min_dbm: float = Field(23.0, ge=-50, le=100)
+    """Each vehicle's radio has a random transmit power of at least this many dBm."""
+    vehicle_max_dbm: float = Field(30.0, ge=-50, le=100)
+    """Each vehicle's radio has a random transmit power of at most this many dBm."""
+    shadowing: bool = True
+    """If true, links suffer shadowing and blocked lines of sight, which are fixed to places on the
+    map."""
+    fading: bool = True
+    """If true, links suffer Rician or Rayleigh fading, which is drawn anew every 100 ms."""
+    packet_loss: float = Field(0.01, ge=0, lt=1)
+    """This share of the packets is lost and sent again."""
+    passing_activity: float = Field(0.05, ge=0, le=1)
+    """In any one second, a vehicle that is not part of the fleet uses the channel with this
+    probability."""
+    overhead_s: float = Field(0.2, ge=0)
+    """Each message takes this many seconds on top of its transfer."""
+    handover_s: float = Field(0.05, ge=0)
+    """A transfer pauses for this many seconds when its vehicle is handed over to another RSU."""
+    access: Annotated[Literal["ofdma", "noma"], AnyCase] = "ofdma"
+    """Uploads share the band by orthogonal (`ofdma`) or non-orthogonal (`noma`) multiple access."""
+    sub_channels: int = Field(5, ge=1, le=256)
+    """Under NOMA, and in the radio task, the band is divided into this many sub-channels."""
+    policy: str = ""
+    """This `policy.safetensors`, from a run of the radio task, allocates the NOMA uploads. If it is
+    empty, a heuristic does."""
 
     @model_validator(mode="after")
     def _ranges_are_ordered(self) -> Self:
@@ -161,45 +179,52 @@ class RadioSettings(Section):
 
 
 class EdgeSettings(Section):
-    heterogeneity: Annotated[Literal["low", "medium", "high"], AnyCase] = setting(
-        "medium", "How much the radio task's cells differ in processor, load and channel"
-    )
-    size: Annotated[Literal["small", "paper"], AnyCase] = setting(
-        "small", "Of the agents' networks"
-    )
-    warm_start: str | None = setting(
-        None, "A policy file to start from, `public` or `none`. Auto is `public` under DP"
-    )
-    shared: Annotated[Literal["all", "offsets"] | None, AnyCase] = setting(
-        None,
-        "What is federated: `all` weights, or three `offsets` of the policy. Auto: these under DP",
-    )
-    episodes: int = setting(4, "Of 2.5 s each, that a unit plays in a round", ge=1, le=1024)
-    replay: int = setting(32, "Episodes that a unit keeps", ge=1, le=4096)
-    updates: int = setting(25, "Gradient steps of a unit in a round", ge=1)
-    interference_price: float = setting(
-        1.3, "What a learner is charged for disturbing other cells; not part of the reward", ge=0
-    )
-    throughput_weight: float = setting(1.0, "In the reward", ge=0)
-    latency_weight: float = setting(1.0, "In the reward", ge=0)
-    energy_weight: float = setting(1.0, "In the reward", ge=0)
-    fairness_weight: float = setting(0.5, "In the reward", ge=0)
+    heterogeneity: Annotated[Literal["low", "medium", "high"], AnyCase] = "medium"
+    """The radio task's cells differ in processor, load and channel by a `low`, `medium` or `high`
+    amount."""
+    size: Annotated[Literal["small", "paper"], AnyCase] = "small"
+    """The radio agents' neural networks are `small`, or as large as in the FedHeRM paper
+    (`paper`)."""
+    warm_start: str | None = None
+    """The radio agents start from a policy file, from the shipped policy (`public`) or from nothing
+    (`none`). Auto is `public` under DP, and `none` without."""
+    shared: Annotated[Literal["all", "offsets"] | None, AnyCase] = None
+    """The RSUs federate `all` of their weights, or only three `offsets` of the policy's choices.
+    Auto is `offsets` under DP, and `all` without."""
+    episodes: int = Field(4, ge=1, le=1024)
+    """In each round, an RSU plays this many episodes of 2.5 s."""
+    replay: int = Field(32, ge=1, le=4096)
+    """An RSU keeps this many episodes in its replay buffer."""
+    updates: int = Field(25, ge=1)
+    """In each round, an RSU takes this many gradient steps."""
+    interference_price: float = Field(1.3, ge=0)
+    """While it learns, an agent pays this price for interfering with other cells. The reported
+    reward leaves it out."""
+    throughput_weight: float = Field(1.0, ge=0)
+    """Throughput has this weight in the radio task's reward."""
+    latency_weight: float = Field(1.0, ge=0)
+    """Latency has this weight in the radio task's reward."""
+    energy_weight: float = Field(1.0, ge=0)
+    """Energy has this weight in the radio task's reward."""
+    fairness_weight: float = Field(0.5, ge=0)
+    """Jain's fairness index has this weight in the radio task's reward."""
 
 
 class RoundSettings(Section):
-    vehicles: int = setting(20, "Updates that close a round, once the cohort is full", ge=1)
-    deadline: float | None = setting(
-        30.0,
-        "Seconds until a round closes with what it has. Auto fits it to task and radio, "
-        "and is 30 for a strategy that takes only finished work",
-        gt=0,
-    )
-    growth: Annotated[Literal["sigmoid", "linear", "constant"], AnyCase] = setting(
-        "sigmoid", "How the cohort grows to `round.vehicles`"
-    )
-    first_vehicles: int | None = setting(None, "Where growth starts. Auto is half", ge=1)
-    growth_slope: float | None = setting(None, "The sigmoid's κ1. Auto is 10 / `rounds`", gt=0)
-    growth_midpoint: float | None = setting(None, "Its κ2, a round. Auto is `rounds` / 3", ge=0)
+    vehicles: int = Field(20, ge=1)
+    """A round closes on this many updates, once the cohort has grown to its full size."""
+    deadline: float | None = Field(30.0, gt=0)
+    """After this many seconds, a round closes with the updates that it has. Auto fits the deadline
+    to the task and the radio, and is 30 for a strategy that takes only finished work."""
+    growth: Annotated[Literal["sigmoid", "linear", "constant"], AnyCase] = "sigmoid"
+    """The cohort grows to `round.vehicles` along a `sigmoid` or a `linear` curve, or is
+    `constant`."""
+    first_vehicles: int | None = Field(None, ge=1)
+    """A growing cohort starts from this many vehicles. Auto is half of `round.vehicles`."""
+    growth_slope: float | None = Field(None, gt=0)
+    """The sigmoid growth has this slope (κ1). Auto is 10 / `rounds`."""
+    growth_midpoint: float | None = Field(None, ge=0)
+    """The sigmoid growth is halfway in this round (κ2). Auto is `rounds` / 3."""
 
     @model_validator(mode="after")
     def _cohort_grows(self) -> Self:
@@ -209,120 +234,133 @@ class RoundSettings(Section):
 
 
 class TrainSettings(Section):
-    epochs: int = setting(5, "Passes over its data that a vehicle makes if it has time", ge=1)
-    batch_size: int = setting(64, "Largest batch; an epoch is cut into even ones", ge=1)
-    learning_rate: float = setting(0.05, "Of local SGD; for `radio`, of Adam", gt=0)
-    momentum: float = setting(0.5, "Of local SGD", ge=0, lt=1)
-    count_seen: bool = setting(
-        False, "Without DP, weigh an update by the examples that it saw, and not all its vehicle's"
-    )
-    logit_adjustment: float = setting(
-        0.0, "How far a vehicle discounts its own mix of labels; 1 is in full", ge=0, le=2
-    )
+    epochs: int = Field(5, ge=1)
+    """In a local update, a vehicle makes this many passes over its data if it has the time."""
+    batch_size: int = Field(64, ge=1)
+    """A batch has at most this many examples. An epoch is cut into batches of even size."""
+    learning_rate: float = Field(0.05, gt=0)
+    """Local SGD uses this learning rate. In the radio task, Adam does."""
+    momentum: float = Field(0.5, ge=0, lt=1)
+    """Local SGD uses this momentum."""
+    count_seen: bool = False
+    """If true, an update is weighted by the examples that it was trained on, and not by all that
+    its vehicle holds. It applies only without DP."""
+    logit_adjustment: float = Field(0.0, ge=0, le=2)
+    """A vehicle corrects its logits for its own mix of labels with this strength: 0 is not at all,
+    and 1 is in full."""
 
 
 class ClientSettings(Section):
-    mods: str = setting(
-        "",
-        "Flower mods as `module:attribute`, with commas between them. They run inside the privacy "
-        "mods",
-    )
-    trainer: str = setting("", "A `module:Class` that makes the local update in place of ours")
+    mods: str = ""
+    """These Flower mods run on each vehicle, inside the privacy mods. Name each as
+    `module:attribute`, with commas between them."""
+    trainer: str = ""
+    """This `module:Class` makes the local update in place of the built-in trainer."""
 
 
 class CompressionSettings(Section):
-    name: Annotated[str | None, NameInAnyCase] = setting(
-        None, "How uploads are compressed: `none`, or a codec as `module:Class`. Auto is `none`"
-    )
+    name: Annotated[str | None, NameInAnyCase] = None
+    """Uploads are compressed by this codec, named as `module:Class`, or not at all with `none`.
+    Auto is `none`."""
 
 
 class StrategySettings(Section):
-    name: str = setting(
-        "avfl",
-        "`avfl`, `fedavg`, `dhm`, `ruan`, `fednova`, `fedbuff`, `fedasync`, `fadas`, `port`, "
-        "or `module:Class`",
-    )
-    recipe: Annotated[Literal["tuned", "paper"] | None, AnyCase] = setting(
-        None,
-        "Which [defaults](#defaults-that-depend-on-others) apply, for any strategy: `tuned` or "
-        "`paper`. Auto is `tuned` on a built-in data set",
-    )
-    options: str = setting("", "Further arguments of its constructor, as `eta=0.01, tau=1e-3`")
-    amplification: Annotated[Literal["scheduled", "none", "sqrt", "full"], AnyCase] = setting(
-        "scheduled", "AVFL's α for a vehicle that did 1/β of its steps: the scheduler's, 1, √β or β"
-    )
-    max_alpha: float = setting(8.0, "Ceiling of α", ge=1)
-    server_momentum: float = setting(0.0, "Momentum on the server", ge=0, lt=1)
+    name: str = "avfl"
+    """The aggregation rule is `avfl`, `fedavg`, `dhm`, `ruan`, `fednova`, `fedbuff`, `fedasync`,
+    `fadas`, `port`, or your own as `module:Class`."""
+    recipe: Annotated[Literal["tuned", "paper"] | None, AnyCase] = None
+    """This chooses a set of [defaults](#defaults-that-depend-on-others) for any strategy: `tuned`
+    or `paper`. Auto is `tuned` on a built-in data set, and `paper` otherwise."""
+    options: str = ""
+    """These further arguments go to the strategy's constructor, as in `eta=0.01, tau=1e-3`."""
+    amplification: Annotated[Literal["scheduled", "none", "sqrt", "full"], AnyCase] = "scheduled"
+    """AVFL multiplies the update of a vehicle that did 1/β of its steps by α. That is the
+    scheduler's choice (`scheduled`), 1 (`none`), √β (`sqrt`) or β (`full`)."""
+    max_alpha: float = Field(8.0, ge=1)
+    """AVFL's factor α is at most this large."""
+    server_momentum: float = Field(0.0, ge=0, lt=1)
+    """The server adds this share of the model's last change to the next one."""
 
 
 class SchedulerSettings(Section):
-    name: str = setting(
-        "mamba",
-        "`mamba`, `greedy`, `random`, `filter`, `oort`, `feddate`, `planner`, a service's URL, "
-        "or `module:Class`",
-    )
-    policy: str = setting("", "`mamba`'s weights; the shipped ones if empty")
-    predictor: Annotated[Literal["learned", "kinematic"], AnyCase] = setting(
-        "learned", "`learned` or `kinematic` sojourn times"
-    )
-    predictor_weights: str = setting("", "What `learned` starts from; the shipped weights if empty")
-    timeout_s: float = setting(2.0, "Real seconds for a whole exchange with a service", gt=0)
-    margin: float = setting(0.1, "ξ: work is planned for a sojourn divided by 1 + ξ", ge=0)
-    least_steps: int = setting(1, "A vehicle that fits fewer steps is not scheduled", ge=1)
-    fairness_limit: int = setting(
-        3, "Turns that a vehicle may be ahead of the least used one before it queues last", ge=0
-    )
+    name: str = "mamba"
+    """The vehicles are chosen by `mamba`, `greedy`, `random`, `filter`, `oort`, `feddate`,
+    `planner`, a scheduler service at a URL, or your own `module:Class`."""
+    policy: str = ""
+    """The `mamba` scheduler loads its weights from this file. If it is empty, the shipped weights
+    are used."""
+    predictor: Annotated[Literal["learned", "kinematic"], AnyCase] = "learned"
+    """How long a vehicle will stay in coverage, its sojourn time, is predicted by a `learned` or a
+    `kinematic` model."""
+    predictor_weights: str = ""
+    """The `learned` predictor starts from the weights in this file. If it is empty, the shipped
+    weights are used."""
+    timeout_s: float = Field(2.0, gt=0)
+    """A scheduler service has this many real seconds for a whole exchange."""
+    margin: float = Field(0.1, ge=0)
+    """With this safety margin ξ, work is planned to fit the predicted sojourn time divided by 1 +
+    ξ."""
+    least_steps: int = Field(1, ge=1)
+    """A vehicle that has time for fewer local steps than this is not scheduled."""
+    fairness_limit: int = Field(3, ge=0)
+    """Under `greedy`, a vehicle may be this many local updates ahead of the least used one before
+    it goes to the back of the queue."""
 
 
 class PrivacySettings(Section):
-    enabled: bool = setting(True, "DP-SGD on every vehicle")
-    epsilon: float = setting(8.0, "ε per record, over a vehicle's life", gt=0)
-    delta: float = setting(1e-5, "δ of the same guarantee", gt=0, lt=1)
-    clip: float = setting(1.0, "Longest gradient of one record; for `radio`, longest update", gt=0)
-    turns: int | None = setting(
-        None, "Full turns that a budget is spread over. Auto is a little above a fair share", ge=1
-    )
-    seeded: bool | None = setting(
-        None,
-        "Draw a simulation's noise from `seed`, so that the run repeats but protects nothing. "
-        "Auto is true only for built-in public data",
-    )
+    enabled: bool = True
+    """If true, every vehicle trains with differential privacy (DP), by DP-SGD."""
+    epsilon: float = Field(8.0, gt=0)
+    """Over a vehicle's whole life, each of its records is protected with this ε."""
+    delta: float = Field(1e-5, gt=0, lt=1)
+    """The (ε, δ) guarantee has this δ."""
+    clip: float = Field(1.0, gt=0)
+    """Each record's gradient is clipped to this norm. In the radio task, the whole update is."""
+    turns: int | None = Field(None, ge=1)
+    """A vehicle's privacy budget is spread over this many full local updates. Auto is a little
+    above its fair share of the run."""
+    seeded: bool | None = None
+    """If true, a simulation draws its noise from `seed`, so that the run repeats exactly but
+    protects nothing. Auto is true only for built-in public data."""
 
 
 class SecureAggregationSettings(Section):
-    enabled: bool = setting(True, "The server sees only sums")
-    helpers: int = setting(2, "Stationary nodes, of which one must be honest", ge=2, le=16)
-    min_cohort: int = setting(5, "Fewer updates than this are never opened", ge=3)
+    enabled: bool = True
+    """If true, vehicles mask their updates, so that the server sees only sums."""
+    helpers: int = Field(2, ge=2, le=16)
+    """This many stationary nodes help to remove the masks from a sum. At least one of them must be
+    honest."""
+    min_cohort: int = Field(5, ge=3)
+    """A sum of fewer updates than this is never unmasked."""
 
 
 class Config(Section):
-    seed: int = setting(
-        0, "Seeds the data, the fleet, the channel and generated traffic", ge=0, lt=2**31
-    )
-    rounds: int = setting(30, "Rounds to run", ge=1)
-    until_s: float | None = setting(
-        None,
-        "End at this virtual time instead. `rounds` then only plans the cohort's growth and the "
-        "privacy budget",
-        gt=0,
-    )
-    workers: int | None = setting(
-        None, "Training processes of `sojourn run`. Auto is one a core", ge=1, le=1024
-    )
-    device: Annotated[str | None, AnyCase] = setting(
-        None, "`cpu`, `cuda` or `cuda:N`. Auto is CUDA when present", pattern=r"^(cpu|cuda(:\d+)?)$"
-    )
-    out: str = setting("", "The run folder; `runs/<time>` if empty")
-    evaluate_every: int = setting(1, "Rounds between tests; 0 is only at the end", ge=0)
-    evaluate_on: Annotated[Literal["test", "validation"], AnyCase] = setting(
-        "test", "Which data is reported on. Tune on `validation`"
-    )
+    seed: int = Field(0, ge=0, lt=2**31)
+    """This seeds the data, the fleet, the channel and generated traffic."""
+    rounds: int = Field(30, ge=1)
+    """The run lasts this many rounds."""
+    until_s: float | None = Field(None, gt=0)
+    """If set, the run ends at this virtual time, in seconds. `rounds` then only plans the cohort's
+    growth and the privacy budget."""
+    workers: int | None = Field(None, ge=1, le=1024)
+    """`sojourn run` trains in this many processes. Auto is one for each core."""
+    device: Annotated[str | None, AnyCase] = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
+    """Training runs on `cpu`, `cuda` or `cuda:N`. Auto is CUDA where it is available."""
+    out: str = ""
+    """The results go to this run folder. If it is empty, they go to `runs/<time>`."""
+    evaluate_every: int = Field(1, ge=0)
+    """The model is evaluated each time this many rounds have passed. With 0, it is evaluated only
+    at the end."""
+    evaluate_on: Annotated[Literal["test", "validation"], AnyCase] = "test"
+    """The reported scores come from the `test` or the `validation` data. Use `validation` while you
+    tune settings."""
 
-    checkpoint_every_s: float = setting(
-        10.0, "Real seconds between checkpoints, at the least", ge=0
-    )
-    report: bool = setting(True, "Write `report.html` at the end")
-    tensorboard: bool = setting(False, "Also log each round for TensorBoard")
+    checkpoint_every_s: float = Field(10.0, ge=0)
+    """At least this many real seconds pass between two checkpoints."""
+    report: bool = True
+    """If true, the run writes `report.html` when it ends."""
+    tensorboard: bool = False
+    """If true, each round is also logged for TensorBoard."""
 
     early_stopping: EarlyStoppingSettings = EarlyStoppingSettings()
     task: TaskSettings = TaskSettings()
