@@ -1,4 +1,4 @@
-"""The thin Flower app around the installed package."""
+"""Write the small Flower app that points `flwr run` at the installed package."""
 
 import re
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ _HEADER = """\
 
 
 def flower_app(name: str, changes: Mapping[str, settings.Scalar]) -> dict[str, str]:
-    """The app's files, by name."""
+    """Return the text of the app's files, by their names."""
     project = {
         "project": {"name": name, "version": "1.0.0", "dependencies": []},
         "tool": {

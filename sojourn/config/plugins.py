@@ -1,4 +1,4 @@
-"""Users' code, named as `module:attribute` or `file.py:attribute`."""
+"""Find and import a user's code, which is named as `module:attribute` or `file.py:attribute`."""
 
 import ast
 import contextlib
@@ -49,7 +49,7 @@ def describe(error: BaseException) -> str:
 
 
 def source_files(reference: str) -> list[Path]:
-    """The reference's file, and the user's other files that it imports, however indirectly."""
+    """Return the reference's file, and the user's files that it imports, however indirectly."""
     module = reference.rpartition(":")[0]
     if module == "__main__":  # a script has no spec, and a notebook has no file either
         if not Path(module := getattr(sys.modules[module], "__file__", "")).is_file():
@@ -70,7 +70,7 @@ def source_files(reference: str) -> list[Path]:
 
 
 def _imports_of(file: Path, roots: list[Path]) -> Iterator[Path]:
-    """Read, and not run, so that it also finds the imports inside functions."""
+    """Yield the files that this one imports. It is parsed, so imports in functions count too."""
     tree = ast.Module([], [])
     with contextlib.suppress(SyntaxError, ValueError, OSError):  # importing it says what is wrong
         tree = ast.parse(file.read_bytes())
@@ -89,7 +89,7 @@ def _imports_of(file: Path, roots: list[Path]) -> Iterator[Path]:
 
 
 def _forget_if_edited(files: list[Path]) -> None:
-    """Or a second run in one process, as in a notebook, would run the code of the first."""
+    """Unload edited modules, or a second run in a notebook would run the code of the first."""
     sources = {file: file.read_bytes() for file in files}
     if any(_imported.get(file, source) != source for file, source in sources.items()):
         for name, module in list(sys.modules.items()):
@@ -100,7 +100,7 @@ def _forget_if_edited(files: list[Path]) -> None:
 
 
 def _package_of(file: Path) -> tuple[Path, list[str]]:
-    """The folder from which a file is imported, and the parts of its module's name."""
+    """Return the folder from which a file is imported, and the parts of its module's name."""
     root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
     while (root / "__init__.py").is_file():
         root, parts = root.parent, [root.name, *parts]

@@ -32,7 +32,7 @@ RADIO: dict[str, Any] = {
     "roadside.units": 5,
     "roadside.radius-m": 200.0,
     "radio.bandwidth-mhz": 10.0,
-    "round.vehicles": 256,  # every unit
+    "round.vehicles": 256,  # every RSU
     "round.growth": "constant",
     "train.learning-rate": 0.004,
     "strategy.name": "dhm",
@@ -45,6 +45,7 @@ KEYS = tuple(dict.fromkeys(key for recipe in ALL for key in recipe))
 
 
 def implied(config: Config) -> dict[str, Any]:
+    """Return the defaults that these settings imply, by dotted key."""
     if config.task.name == RADIO_TASK:
         placed = config.roadside.positions or config.roadside.table
         return RADIO | ({"roadside.units": 1} if placed else {})
@@ -54,12 +55,12 @@ def implied(config: Config) -> dict[str, Any]:
 
 
 def recipe(config: Config) -> str:
-    """Nothing was tuned on users' own tasks, so those have to ask for `tuned`."""
+    """Return the recipe in force. Nothing was tuned on users' tasks, so they get `paper`."""
     return config.strategy.recipe or ("tuned" if config.task.name in DATA_SETS else "paper")
 
 
 def noise_is_secret(config: Config) -> bool:
-    """Whether a simulation draws its privacy noise from the system, and not from the seed."""
+    """Say whether a simulation draws its privacy noise from the system, and not from the seed."""
     # The radio task's data is its traffic.
     name, source = config.task.name, config.traffic.source
     is_public = source in NAMED_TRAFFIC if name == RADIO_TASK else name in DATA_SETS

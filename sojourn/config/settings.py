@@ -1,4 +1,4 @@
-"""A Config from dotted keys, TOML files and `--set`, and back."""
+"""Load a Config from dotted keys, TOML files and `--set`, and write it back."""
 
 import contextlib
 import difflib
@@ -70,12 +70,12 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """A TOML file of settings, or a Flower app: its folder or its pyproject.toml."""
+    """Read the settings of a TOML file, or of a Flower app's folder or pyproject.toml."""
     return {key: value for key, value in _read(path).items() if not key.startswith(_COMPARE)}
 
 
 def read_comparison(path: Path) -> dict[str, list[Any]]:
-    """What a file's table `compare` varies. A value may be a table, of several settings."""
+    """Read what a file's table `compare` varies. A value may be a table of several settings."""
     listed = {k.removeprefix(_COMPARE): v for k, v in _read(path).items() if k.startswith(_COMPARE)}
     for key, values in listed.items():
         if not (isinstance(values, list) and values):
@@ -84,7 +84,7 @@ def read_comparison(path: Path) -> dict[str, list[Any]]:
 
 
 def chosen_keys(path: Path | None) -> set[str]:
-    """The keys that a file's author chose to set. An app or a stored run lists all keys anyway."""
+    """Return the keys that a file's author chose. Apps and stored runs list all, so give none."""
     if path is None or path.is_dir() or path.name == "pyproject.toml":
         return set()
     return set() if "format" in (values := _parse(path)) else set(values)
@@ -125,7 +125,7 @@ def _migrated(values: dict[str, Any], stored_format: int) -> dict[str, Any]:
 
 
 def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
-    """`--set` arguments. Values stay text: the key's type decides how they are read."""
+    """Parse `--set` arguments. Values stay text, and each key's type then converts them."""
     values = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
@@ -151,7 +151,7 @@ def given(config: Config) -> dict[str, Any]:
 
 
 def defaults() -> dict[str, Scalar]:
-    """For a Flower app, which must leave open those that depend on other settings."""
+    """Return every key's default for a Flower app, with `auto` where it depends on other keys."""
     return dump(Config()) | dict.fromkeys(("fleet.size", *recipes.KEYS), AUTO)
 
 
@@ -176,7 +176,7 @@ def watching() -> Iterator[set[str]]:
 
 
 def defaults_for(config: Config) -> dict[str, Scalar]:
-    """What each key would be in this configuration, had it not been set."""
+    """Return the value that each key would have in this configuration if it were not set."""
     return dump(Config.model_validate(nest(recipes.implied(config))))
 
 

@@ -1,1 +1,1 @@
-"""Real boxes: their keys and compose files, and the services that run on them."""
+"""Deployment on real hosts: their keys, their compose files and the services that they run."""

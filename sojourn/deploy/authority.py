@@ -1,4 +1,4 @@
-"""The operator's folder: who belongs to the fleet, signed by a key that stays off every box."""
+"""The operator's folder, which says who belongs to the fleet. Its signing key is on no host."""
 
 import contextlib
 import itertools
@@ -38,10 +38,12 @@ from sojourn.tasks.factory import load as load_task
 
 DEFAULT_PORT, FIRST_HELPER = 9443, 1_000_000
 DEMO_HOST = "server"
-OVERHEAD_S = 2.0  # of a message through Flower, which a SuperNode looks for every 3 s
+OVERHEAD_S = 2.0  # what Flower adds to a message, since a SuperNode polls every 3 s
 
 
 class Deployment:
+    """An operator's folder, opened for changes. `save` writes the new members and roster."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self._public = folder, folder / "server" / "public"
         self._invitation = Invitation.read(folder / INVITATION)
@@ -57,7 +59,7 @@ class Deployment:
         return self._invitation.server == f"{DEMO_HOST}:{DEFAULT_PORT}"
 
     def add(self, role: Role, request_file: Path | None = None, position: str = "parked") -> str:
-        """Admit a box by its public keys, or make one here. Returns its name."""
+        """Admit a node by the public keys in its request, or make one here. Return its name."""
         request = Request.read(request_file) if request_file else None
         members = self._list.members
         count = sum(member.role == role for member in members)
@@ -94,7 +96,7 @@ class Deployment:
         members[active[name]] = members[active[name]].model_copy(update={"revoked": True})
 
     def check_settings(self) -> None:
-        """Raises if no run could follow the server's settings, under a roster signed for them."""
+        """Raise if no run could follow the server's settings, even under a new roster."""
         config = settings.load(self._public / SETTINGS)
         masks = config.secure_aggregation
         if masks.enabled and config.round.vehicles < masks.min_cohort:
@@ -117,7 +119,7 @@ class Deployment:
         return roster
 
     def _read_roster(self) -> keys.Roster | None:
-        """The roster in use. One that is missing, or is not this authority's, is signed anew."""
+        """Return the roster in use, or None if it is missing or another authority signed it."""
         try:
             roster = keys.Roster.from_json((self._public / ROSTER).read_text())
             roster.check(self._authority.public_key)
@@ -149,7 +151,7 @@ class Deployment:
         return roster
 
     def _write_demo(self) -> None:
-        """All the boxes in one compose file, with a feed of simulated positions."""
+        """Write one compose file for all hosts, with a feed of simulated positions."""
         address = self._invitation.server
         services = compose.server(_host_and_port(address)[1], "./server", feed=True)
         del services["server"]["ports"]  # nobody joins from outside
@@ -168,10 +170,10 @@ def set_up(
     origin: tuple[float, float] | None,
     helper_requests: Sequence[Path],
 ) -> keys.Roster:
-    """With no `server`, it is the demo. Nothing is written until all has been checked."""
+    """Check all input, and then write a new deployment. Without `server`, it is the demo."""
     (host, port), values = _host_and_port(server or DEMO_HOST), _deployable(config, vehicles)
-    if not server:  # the feed and the server must agree on where the units stand
-        values["roadside.positions"] = _units_of(settings.load(values))
+    if not server:  # the feed and the server must agree on where the RSUs stand
+        values["roadside.positions"] = _rsu_positions(settings.load(values))
     elif parse_positions(config.roadside.positions) is not None and not origin:
         raise InputError("roadside.positions are metres from a point: give it as --origin LON LAT.")
     if origin and not (abs(origin[0]) <= 180 and abs(origin[1]) <= 90):
@@ -208,13 +210,14 @@ def set_up(
     return deployment.save()
 
 
-def _units_of(config: Config) -> str:
+def _rsu_positions(config: Config) -> str:
     with contextlib.ExitStack() as resources:
         cells, _ = place(open_traffic(config, resources), config.roadside)
     return "; ".join(f"{x_m:.0f},{y_m:.0f}" for x_m, y_m in cells.centres_m)
 
 
 def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
+    """Return the settings for a real fleet of this size, or raise if there can be none."""
     terms.check_private(config)
     cohort = max(min(vehicles, config.round.vehicles), config.secure_aggregation.min_cohort)
     values: dict[str, Any] = {
@@ -236,7 +239,7 @@ def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
     if config.roadside.table or config.roadside.units > 1:
         raise InputError("Real roadside units are placed with roadside.positions.")
     values |= given
-    # Spelled out, so that every box has the same, whatever its version's defaults.
+    # Spelled out, so that every host has the same, whatever its version's defaults.
     full = settings.dump(settings.load(values))
     values |= {key: full[key] for key in ("rounds", "train.epochs", "train.batch-size")}
     factory.check(settings.load(values, {"fleet.size": cohort}))
@@ -244,7 +247,7 @@ def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
 
 
 def _in_containers(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Path]]:
-    """The settings with this machine's files named as a container sees them, and those files."""
+    """Return the settings with each local file named as a container sees it, and those files."""
     moved, files = dict(values), {}
     for key in dict.fromkeys([*settings.PATH_KEYS, *dict(registry.users_code(values))]):
         text = str(values.get(key, ""))
@@ -253,7 +256,7 @@ def _in_containers(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Pa
             continue
         if not path.is_file() or path.name == "__init__.py" or path.suffix == ".sumocfg":
             raise InputError(
-                f"{key} names {path}, which is not one file. Put it in each box's folder `data`, "
+                f"{key} names {path}, which is not one file. Put it in each host's folder `data`, "
                 "and name it here as /data/NAME."
             )
         moved[key], files[key] = text.replace(str(path), f"/box/{path.name}"), path
@@ -270,7 +273,7 @@ def _host_and_port(server: str) -> tuple[str, int]:
         compose.SCHEDULER_PORT,
         compose.FEED_PORT,
     ):
-        raise InputError(f"Port {port} is taken inside the server's box. Choose another.")
+        raise InputError(f"Port {port} is taken on the server's host. Choose another.")
     return found[1], port
 
 
@@ -284,4 +287,4 @@ def _check(request: Request, role: Role, members: Sequence[Request]) -> None:
     own = {request.node_key, request.signing_key, request.helper_key} - {""}
     for member in members:
         if own & {member.node_key, member.signing_key, member.helper_key}:
-            raise InputError("That request has another box's key. Each box needs new ones.")
+            raise InputError("That request has another node's key. Each node needs new ones.")

@@ -1,11 +1,12 @@
-"""What a real node tells the server's desk each second, and what the desk then knows."""
+"""The beacon that a real node sends the registry each second, and the registry's answers."""
 
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 SIGNED_AS = b"sojourn beacon 1:"
-SILENCE_S = 5.0  # after which a node counts as gone
+BEACON_S = 1.0  # the time between two beacons
+SILENCE_S = 5.0  # a node that is silent for this long counts as gone
 
 Role = Literal["vehicle", "helper"]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -17,13 +18,15 @@ class Wire(BaseModel):
 
 
 class Fix(Wire):
+    """A vehicle's position and velocity at one moment."""
+
     position: tuple[Bounded, Bounded]  # metres east and north, or longitude and latitude
     velocity_mps: tuple[Bounded, Bounded] = (0.0, 0.0)
     in_degrees: bool = False
 
 
 class Status(Wire):
-    """All of it is public, or has been through the ledger."""
+    """What a vehicle tells the scheduler. Each field is public, or was paid for in its ledger."""
 
     fix: Fix | None  # None while the vehicle does not know where it is
     step_s: float = Field(gt=0, le=1e6)  # measured on public data of the declared size
@@ -34,22 +37,26 @@ class Status(Wire):
     quality: float = Field(ge=0, le=1)
     epsilon_spent: float = Field(ge=0)
     epsilon: float = Field(gt=0)
-    delta: float | None = Field(None, gt=0, lt=1)  # None from a box of an earlier release
+    delta: float | None = Field(None, gt=0, lt=1)  # None from a node of an earlier release
 
 
 class Beacon(Wire):
-    time_s: float  # on the desk's clock, so that an old one cannot be played again
+    time_s: float  # on the registry's clock, so that an old beacon cannot be replayed
     status: Status | None = None  # a helper has none, nor has a vehicle that would not train
     refuses_roster: bool = False
 
 
 class Receipt(Wire):
+    """The registry's answer to a beacon."""
+
     time_s: float
     roster: str
     certificate: str  # hex
 
 
 class Node(Wire):
+    """What the registry knows of one member of the fleet."""
+
     name: str
     number: int
     role: Role
@@ -62,6 +69,8 @@ class Node(Wire):
 
 
 class Overview(Wire):
+    """What the registry knows of the fleet and the run. It is also stored as status.json."""
+
     time_s: float
     roster: str
     nodes: list[Node]

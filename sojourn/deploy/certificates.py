@@ -1,4 +1,4 @@
-"""TLS certificates, and the keys with which SuperNodes sign in."""
+"""Make the server's TLS certificates, and the keys with which SuperNodes sign in."""
 
 import ipaddress
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ _USAGES = dict.fromkeys(
 
 
 def server_certificates(hosts: Iterable[str]) -> tuple[bytes, bytes, bytes]:
-    """A new authority's certificate, and the server's with its key, as PEM.
+    """Return a new authority's certificate, the server's certificate and its key, as PEM.
 
     The authority's own key is dropped, so it can never sign for anyone else.
     """
@@ -59,14 +59,14 @@ def server_certificates(hosts: Iterable[str]) -> tuple[bytes, bytes, bytes]:
 
 
 def node_key() -> tuple[bytes, str]:
-    """The private and the public one, in OpenSSH's formats, as Flower reads them."""
+    """Return a new private and public key, in the OpenSSH formats that Flower reads."""
     key = ec.generate_private_key(ec.SECP384R1())
     private = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption())
     return private, key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
 
 
 def as_registered(public_key: str) -> bytes:
-    """A node's key as the SuperLink lists it. Raises ValueError for another kind of key."""
+    """Return a node's key as the SuperLink lists it. Raise ValueError for another kind of key."""
     key = serialization.load_ssh_public_key(public_key.encode())
     if not isinstance(key, ec.EllipticCurvePublicKey):
         raise ValueError("it is not an elliptic-curve key")

@@ -1,4 +1,4 @@
-"""Each box's services. A container is given only the folders that it needs."""
+"""Write each host's compose file. A container is given only the folders that it needs."""
 
 import os
 from pathlib import Path
@@ -33,12 +33,12 @@ Services = dict[str, dict[str, Any]]
 
 
 def owner() -> tuple[int, int]:
-    """Containers run as whoever owns their files, and never as root."""
+    """Return the user and group that containers run as: their files' owner, but never root."""
     return (os.getuid(), os.getgid()) if os.getuid() else (IMAGE_USER, IMAGE_USER)
 
 
 def server(port: int, folder: str = ".", feed: bool = False) -> Services:
-    """They share one network namespace, in which all but the proxy listen on loopback."""
+    """Return the server's services. They share a network, where only the proxy is public."""
     tls, public = f"{folder}/tls:/tls:ro", f"{folder}/public:/box:ro"
     results, link = f"{folder}/results:/results", f"127.0.0.1:{SUPERLINK_PORT}"
     superlink = [
@@ -80,6 +80,7 @@ def server(port: int, folder: str = ".", feed: bool = False) -> Services:
 
 
 def node(address: str, folder: str = ".", prefix: str = "") -> Services:
+    """Return the two services of a vehicle or a helper: Flower's SuperNode, and the trainer."""
     socket = f"{prefix}socket:{Path(SOCKET).parent}"
     supernode = [
         *("flower-supernode", "--superlink", address, "--root-certificates", "/box/ca.pem"),
@@ -87,8 +88,8 @@ def node(address: str, folder: str = ".", prefix: str = "") -> Services:
     ]
     mounts = (f"{folder}/trainer:/box:ro", f"{folder}/vault:/vault", f"{folder}/data:/data:ro")
     trainer = _service(["sojourn", "deploy", "trainer"], SOCKET, *mounts, socket)
-    trainer["extra_hosts"] = ["host.docker.internal:host-gateway"]  # for the box's own gpsd
-    # Read-only, so that a bundle can call the trainer but not take its place.
+    trainer["extra_hosts"] = ["host.docker.internal:host-gateway"]  # for the host's own gpsd
+    # Read-only, so that the server's app can call the trainer but not take its place.
     relay = _service(supernode, 9094, f"{folder}/supernode:/box:ro", f"{socket}:ro")
     return {
         f"{prefix}{name}": service | {"image": VEHICLE_IMAGE}
@@ -104,7 +105,7 @@ def write(path: Path, services: Services) -> None:
 
 
 def proxy_configuration(port: int) -> str:
-    """Flower's control API has no login, so only what a node needs is let through."""
+    """Return an nginx.conf that passes only nodes' routes, as the control API has no login."""
     scratch = "".join(
         f"  {kind}_temp_path /tmp/{kind};\n"
         for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")

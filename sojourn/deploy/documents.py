@@ -7,33 +7,14 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationError
 
-from sojourn.config.plugins import is_reference
-from sojourn.config.recipes import RADIO_TASK
-from sojourn.config.settings import NAMED_TASKS
 from sojourn.deploy.beacons import Role, Wire
 from sojourn.errors import InputError
 from sojourn.privacy.keys import Maker, fingerprint
-from sojourn.protocol import masked_round
 from sojourn.storage.files import write_atomically
 
 MEMBERS, ROSTER, SETTINGS = "members.json", "roster.json", "settings.toml"
-INVITATION, REQUEST, TRAINER, STATUS = (
-    "invitation.json",
-    "request.json",
-    "trainer.toml",
-    "status.json",
-)
-A_RUN_MAY_SET = masked_round.A_RUN_MAY_SET  # all else, the task's code above all, is the box's own
-
-
-def check_task(name: str) -> None:
-    """A file of data would be split, and its validation part is public by definition."""
-    if name == RADIO_TASK:
-        raise InputError("The radio task plays a simulated road, so it cannot be deployed.")
-    if name not in NAMED_TASKS and not is_reference(name):
-        raise InputError(
-            "On real nodes, task.name is module:attribute, with public test and validation data."
-        )
+INVITATION, REQUEST = "invitation.json", "request.json"
+TRAINER, STATUS = "trainer.toml", "status.json"
 
 
 class Document(Wire):
@@ -61,7 +42,7 @@ class Document(Wire):
 
 
 class Invitation(Document):
-    """All that a box's owner needs in order to join."""
+    """An invitation holds all that a node's owner needs in order to join."""
 
     server: str = Field(pattern="^[a-z0-9][a-z0-9.-]*:[0-9]{4,5}$")
     certificate_authority: str  # PEM, for TLS
@@ -71,6 +52,8 @@ class Invitation(Document):
 
 
 class Request(Document):
+    """A node's public keys, which its owner sends to the operator in order to join."""
+
     role: Role
     node_key: str  # OpenSSH; the SuperNode's
     signing_key: str = Field(pattern="^[0-9a-f]{64}$")
@@ -82,6 +65,8 @@ class Request(Document):
 
 
 class Member(Request):
+    """A node that the operator has admitted."""
+
     name: str
     number: int  # a vehicle's, as in the run's tables; helpers count on from a million
     certificate: str = ""
@@ -95,7 +80,7 @@ class Members(Document):
 
 
 class TrainerSettings(Document):
-    """A box's own configuration, which no run can change."""
+    """A node's own configuration, which no run can change."""
 
     role: Role
     server: str

@@ -23,11 +23,11 @@ from sojourn.privacy.vault import FileVault
 
 VAULT = "node.vault"
 _TRAINER_NOTE = """\
-# This box's own configuration. A run may ask for other training settings and for more privacy.
+# This node's own configuration. A run may ask for other training settings and for more privacy.
 # position: "parked", "gpsd://host.docker.internal:2947", or a feed's address.
 # declared-examples: the size of this vehicle's data, as it is made public.
 # headroom: how many times as long as on public data of that size a step may take.
-# min-cohort, helpers: the box refuses a roster with less. Masks hide nothing from an operator
+# min-cohort, helpers: the node refuses a roster with less. Masks hide nothing from an operator
 #   who made all helpers' keys; `sojourn deploy agree` shows who made them.
 # The budget is fixed for life when the trainer first starts.
 
@@ -42,7 +42,7 @@ def check_unused(folder: Path) -> None:
 def make_node(
     folder: Path, terms: Terms, role: Role, share: int, position: str, trusted: Sequence[str] = ()
 ) -> Request:
-    """`trusted` holds the fingerprints of the helpers to pin, if the owner has chosen any."""
+    """Write a node's folder with new keys. `trusted` names helpers to pin, by fingerprint."""
     check_unused(folder)
     check_source(position)
     invitation, pinned = terms.invitation, choose_helpers(terms.roster, trusted)
@@ -79,7 +79,7 @@ def make_node(
 
 
 def make_server(folder: Path, host: str, port: int, values: Mapping[str, Any]) -> str:
-    """Returns the certificate that nodes are to trust."""
+    """Write the server's folder, and return the certificate that the nodes are to trust."""
     authority, certificate, key = certificates.server_certificates([host, "127.0.0.1"])
     files = {
         "tls/server.pem": certificate,
@@ -106,22 +106,23 @@ def _lay_out(folder: Path, files: Mapping[str, bytes], *private_folders: str) ->
 
 
 def _hand_over(folder: Path) -> None:
+    """Give the folder's files to the user that the containers run as."""
     for path in folder.rglob("*"):
         os.chown(path, *compose.owner())
 
 
 class Proposal:
-    """The helpers that a box would pin, of the newest roster that it has heard of."""
+    """The helpers that a node would pin under the newest roster that it has heard of."""
 
     def __init__(self, folder: Path, trusted: Sequence[str]) -> None:
-        TrainerSettings.read(folder / "trainer" / TRAINER)  # raises unless it is a box's folder
+        TrainerSettings.read(folder / "trainer" / TRAINER)  # raises unless it is a node's folder
         self._vault = FileVault(folder / "vault" / VAULT)
         if (copied := folder / "trainer" / ROSTER).exists():
             with contextlib.suppress(RefusedError):  # an older one changes nothing
                 keys.note_roster(self._vault, keys.Roster.from_json(copied.read_text()))
         if (roster := keys.newest_roster(self._vault)) is None:
             raise InputError(
-                f"The box has heard of no roster. Start it, or copy the fleet's to {copied}."
+                f"The node has heard of no roster. Start it, or copy the fleet's to {copied}."
             )
         self._roster, self._floor = roster, keys.floor_of(self._vault)
         self._before = [bytes.fromhex(key) for key in self._floor.pinned]

@@ -13,7 +13,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from sojourn.config import Config
-from sojourn.deploy.beacons import SILENCE_S, Node, Overview, Status
+from sojourn.deploy.beacons import BEACON_S, SILENCE_S, Node, Overview, Status
 from sojourn.numerics import Ints
 from sojourn.protocol import records
 from sojourn.protocol.fleet import (
@@ -35,7 +35,6 @@ from sojourn.rounds.grid_fleet import GridFleet, without_stalls
 from sojourn.simulation.placement import parse_positions
 from sojourn.storage.state import State
 
-BEACON_S = 1.0
 POLL_S = 0.2
 
 

@@ -33,6 +33,7 @@ def check_source(source: str) -> None:
 
 
 def locator(source: str, client: httpx.Client) -> Locate:
+    """Return a function that gives the vehicle's latest position, or None if it is unknown."""
     check_source(source)
     if source == "parked":
         return lambda: Fix(position=(0, 0))
@@ -48,7 +49,7 @@ def _from_feed(client: httpx.Client, url: str) -> Fix | None:
 
 
 class Gpsd:
-    """Follows the daemon's stream of reports, and connects again whenever that breaks."""
+    """A client of gpsd. It follows the daemon's reports, and reconnects when they break off."""
 
     def __init__(self, host: str, port: int) -> None:
         self._heard: tuple[float, Fix | None] = (-math.inf, None)
@@ -80,7 +81,7 @@ def _fix_of(report: dict[str, float]) -> Fix | None:
 
 
 def create_feed(config: Config, resources: contextlib.ExitStack) -> FastAPI:
-    """Serve `traffic.source` in real time. Vehicles get their trips just as in a simulation."""
+    """Serve `traffic.source` in real time. Vehicles get their trips as in a simulation."""
     # A vehicle's image has no SUMO, so only the feed imports the simulation.
     from sojourn.simulation import placement
     from sojourn.simulation.road import Road

@@ -1,4 +1,4 @@
-"""The server's desk: it hears the nodes' signed beacons, and tells the ServerApp who is where."""
+"""The registry receives the nodes' signed beacons, and tells the ServerApp who is where."""
 
 import time
 from pathlib import Path
@@ -28,7 +28,7 @@ class Registry:
         self._projection = listed.origin and Projection.around(*listed.origin)
 
     def hear(self, key: str, signature: str, body: bytes) -> Receipt:
-        """Raises ValueError. A stale beacon is not taken, but its sender learns the time."""
+        """Take a beacon, or raise ValueError. A stale one is ignored, but is told the time."""
         member, now_s = self.members.get(key), time.time()
         if member is None or member.revoked:
             raise ValueError("that key belongs to no member")
@@ -73,20 +73,20 @@ class Registry:
         return status.model_copy(update={"fix": fix})
 
 
-def create_app(desk: Registry) -> FastAPI:
-    """Only the beacon's route is open through the proxy."""
+def create_app(registry: Registry) -> FastAPI:
+    """Return the registry's HTTP service. The proxy opens only the beacon's route to nodes."""
     app = FastAPI(openapi_url=None)
 
     @app.post("/v1/beacon")
     async def beacon(request: Request) -> Receipt:
         key, signature = (request.headers.get(name, "") for name in ("key", "signature"))
         try:
-            return desk.hear(key, signature, await request.body())
+            return registry.hear(key, signature, await request.body())
         except ValueError as error:
             raise HTTPException(403, str(error).partition("\n")[0]) from None
 
     @app.get("/v1/overview")
     async def overview() -> Overview:
-        return desk.overview()
+        return registry.overview()
 
     return app

@@ -11,7 +11,8 @@ from flwr.serverapp import Grid
 from sojourn.client.supervised import Supervised
 from sojourn.client.workload import Workload
 from sojourn.config import Config, settings
-from sojourn.deploy.live_fleet import BEACON_S, LiveFleet, Members
+from sojourn.deploy.beacons import BEACON_S
+from sojourn.deploy.live_fleet import LiveFleet, Members
 from sojourn.errors import InputError, RunFailedError
 from sojourn.numerics import Floats, Ints
 from sojourn.privacy.keys import Roster

@@ -1,4 +1,4 @@
-"""How a deployment is doing, from the files on its server's box."""
+"""Describe the state of a deployment, from the files on its server."""
 
 import csv
 import time
@@ -15,19 +15,17 @@ HEADER = ["Node", "State", "Position, m", "Step, ms", "Steps left", "ε spent, p
 
 
 def describe(folder: Path) -> tuple[str, list[list[str]], list[str]]:
-    """A line about the run, a table of the nodes, and lines about the roster.
+    """Return a line about the run, a table of the nodes, and lines about the roster.
 
-    `folder` is the server's, or holds it.
+    `folder` is the server's folder, or the one that holds it.
     """
-    path = next(
-        filter(Path.is_file, (folder / up / STATUS for up in ("server/results", "results"))), None
-    )
-    if path is None:
+    paths = (folder / results / STATUS for results in ("server/results", "results"))
+    if (path := next(filter(Path.is_file, paths), None)) is None:
         raise InputError(f"{folder} is not the folder of a server that has been started.")
     overview = Overview.model_validate_json(path.read_bytes())
     line = f"Run: {overview.run_state}"
     if (age_s := time.time() - overview.time_s) > 6 * SILENCE_S:
-        line = f"The desk has been silent for {age_s:.0f} s. At that time: {line}"
+        line = f"The registry has been silent for {age_s:.0f} s. At that time: {line}"
     if (rounds := path.parent / overview.run_folder / "rounds.csv").is_file():
         for last in list(csv.DictReader(rounds.read_text().splitlines()))[-1:]:
             line += f", round {last['round']}, delivered {last['delivered']} of {last['scheduled']}"

@@ -1,4 +1,4 @@
-"""The terms on which a box takes part: how they are checked, and how its owner sees them."""
+"""Check the terms on which a node takes part, and describe them to its owner."""
 
 import re
 import sys
@@ -8,15 +8,17 @@ from pathlib import PurePosixPath
 from typing import Any, Self
 
 from sojourn.config import Config, settings
+from sojourn.config.plugins import is_reference
+from sojourn.config.recipes import RADIO_TASK
 from sojourn.deploy.beacons import Role
-from sojourn.deploy.documents import Invitation, check_task
+from sojourn.deploy.documents import Invitation
 from sojourn.errors import InputError, RefusedError
 from sojourn.privacy import keys
 from sojourn.privacy.budget import describe_guarantee
 from sojourn.privacy.keys import Roster
 
 MIN_COHORT, HELPERS = "secure-aggregation.min-cohort", "secure-aggregation.helpers"
-# These are always written to a box, so that no later default changes what its owner was shown.
+# These are always written to a node, so that no later default changes what its owner was shown.
 _SHOWN = ("privacy.epsilon", "privacy.delta", "secure-aggregation.enabled", MIN_COHORT, HELPERS)
 _INVITED_KEYS = (
     *_SHOWN,
@@ -32,13 +34,19 @@ _MAKERS: dict[keys.Maker, str] = {
 
 
 def is_for_nodes(key: str) -> bool:
-    """Whether an invitation may hold this setting."""
+    """Say whether an invitation may hold this setting."""
     return key in _INVITED_KEYS or key.startswith(("task.", "train."))
 
 
 def check_private(config: Config) -> None:
-    """Raises for the settings under which no real node trains, whoever agrees to them."""
-    check_task(config.task.name)
+    """Raise for settings under which no real node trains, whoever agrees to them."""
+    if (task := config.task.name) == RADIO_TASK:
+        raise InputError("The radio task plays a simulated road, so it cannot be deployed.")
+    # A file of data would be split, and its validation part would then be public.
+    if task not in settings.NAMED_TASKS and not is_reference(task):
+        raise InputError(
+            "On real nodes, task.name is module:attribute, with public test and validation data."
+        )
     if not config.privacy.enabled:
         raise InputError("A real node always trains with DP: leave privacy.enabled on.")
     if config.privacy.seeded:
@@ -47,7 +55,7 @@ def check_private(config: Config) -> None:
 
 @dataclass(frozen=True)
 class Terms:
-    """An invitation that has been checked. What is shown of it is what the box is given."""
+    """A checked invitation. The node is given exactly the terms that its owner is shown."""
 
     invitation: Invitation
     values: dict[str, Any]  # by dotted key, each with its setting's type
@@ -67,7 +75,7 @@ class Terms:
         return cls(invitation, values, config, roster)
 
     def weaknesses(self, role: Role) -> list[str]:
-        """Each term that protects less than Sojourn's default. A helper has no data of its own."""
+        """List the terms that protect less than the defaults. A helper has no data to protect."""
         config, usual, found = self.config, Config(), []
         masks, usual_cohort = config.secure_aggregation, usual.secure_aggregation.min_cohort
         if masks.min_cohort < usual_cohort:
@@ -100,7 +108,7 @@ class Terms:
         if self.roster is None:
             return [
                 *lines,
-                "The invitation names no helpers, so the box will pin the first that it hears of. "
+                "The invitation names no helpers, so the node will pin the first it hears of. "
                 "Until you have checked them, expect no protection from the operator by masks.",
             ]
         lines += describe_helpers(self.roster, pinned)
@@ -119,14 +127,14 @@ class Terms:
             return f"{name}, whose code is Sojourn's own{reads}"
         if self._module.endswith(".py"):
             file = re.sub("^/box/", "trainer/", self._module).removeprefix("/")
-            source = f"the file that you put at {file} in the box's folder"
+            source = f"the file that you put at {file} in the node's folder"
         else:
-            source = f"the module {self._module} in the box's image"
+            source = f"the module {self._module} in the node's image"
         return f"{name}. Its code is {source}. It runs with your data and keys, so read it first"
 
 
 def check_invited(invited: Mapping[str, Any]) -> tuple[dict[str, Any], Config]:
-    """Return an invitation's settings as a box stores them, and as it will read them."""
+    """Return an invitation's settings as a node stores them, and as it will read them."""
     values = settings.flatten(invited)
     for key, value in values.items():
         if not is_for_nodes(key):
@@ -140,18 +148,18 @@ def check_invited(invited: Mapping[str, Any]) -> tuple[dict[str, Any], Config]:
         raise InputError("The invitation lacks fleet.declared-examples. Ask the operator for it.")
     module = _module_of(values)
     if module.endswith(".py"):
-        _check_inside_box("task.name", module)
+        _check_mounted("task.name", module)
     elif module and module.partition(".")[0] in sys.stdlib_module_names:
         raise InputError(f"task.name names {module}, which is part of Python and holds no task.")
     if path := values.get("task.path"):
-        _check_inside_box("task.path", path)
+        _check_mounted("task.path", path)
     # Loading has made paths absolute on this machine, so those stay as they were written.
     typed = settings.dump(config) | {key: values[key] for key in _PATH_KEYS if key in values}
     return {key: typed[key] for key in (*values, *_SHOWN)}, config
 
 
 def check_roster(roster: Roster, config: Config) -> None:
-    """Raises if the server's settings promise more than the roster, which alone binds nodes."""
+    """Raise if the server's settings promise more than the roster, which alone binds nodes."""
     masks = config.secure_aggregation
     if masks.enabled and masks.min_cohort > roster.min_cohort:
         raise InputError(
@@ -166,7 +174,7 @@ def check_roster(roster: Roster, config: Config) -> None:
 
 
 def choose_helpers(roster: Roster | None, fingerprints: Sequence[str]) -> tuple[bytes, ...]:
-    """The helpers to pin: those whose fingerprints the owner names, or else the usual ones."""
+    """Return the helpers to pin: those that the owner names by fingerprint, or the usual ones."""
     if not fingerprints:
         return keys.helpers_to_pin(roster) if roster else ()
     known = {keys.fingerprint(key): key for key in (roster.helpers if roster else ())}
@@ -185,7 +193,7 @@ def describe_helpers(roster: Roster, pinned: Collection[bytes] = ()) -> list[str
         for key, maker in roster.made_by.items()
     ]
     if pinned:
-        lines.append("One pinned helper must stay on the roster, or the box stops training.")
+        lines.append("One pinned helper must stay on the roster, or the node stops training.")
     return lines
 
 
@@ -193,7 +201,7 @@ def describe_shortfall(floor: keys.Floor, roster: Roster) -> list[str]:
     try:
         floor.check_sizes(roster)
     except RefusedError as error:
-        return [f"The box takes no part while {error}. That floor is set in its trainer.toml."]
+        return [f"The node takes no part while {error}. That floor is set in its trainer.toml."]
     return []
 
 
@@ -210,11 +218,11 @@ def describe_protection(roster: Roster) -> str:
 
 
 def _module_of(values: Mapping[str, Any]) -> str:
-    """The file or module that holds the task's code. It is empty for a built-in task."""
+    """Return the file or module that holds the task's code, or "" for a built-in task."""
     return str(values.get("task.name", "")).rpartition(":")[0]
 
 
-def _check_inside_box(key: str, text: str) -> None:
+def _check_mounted(key: str, text: str) -> None:
     parts = PurePosixPath(text).parts
     if parts[:2] not in (("/", "box"), ("/", "data")) or ".." in parts:
-        raise InputError(f"{key} names {text}, but a box has files only under /box and /data.")
+        raise InputError(f"{key} names {text}, but a node has files only under /box and /data.")

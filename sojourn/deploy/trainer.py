@@ -1,6 +1,6 @@
-"""The resident service of a node's box. It alone holds the data, the ledger and the keys.
+"""The trainer is a node's resident service. It alone holds the data, the ledger and the keys.
 
-Whatever comes through its socket is the server's, and is trusted no further.
+Whatever reaches its socket comes from the server, and is trusted no more than the server is.
 """
 
 import contextlib
@@ -35,8 +35,7 @@ from sojourn.protocol.flower_internals import ensure_task_identity
 if TYPE_CHECKING:
     from sojourn.deploy.vehicle import Vehicle
 
-BEACON_S = 1.0
-LONGEST_WAIT_S = 600.0  # for an upload slot
+MAX_SLOT_WAIT_S = 600.0
 
 log = logging.getLogger("flwr.sojourn")
 
@@ -97,11 +96,11 @@ class Trainer:
             keys.take_certificate(self._vault, bytes.fromhex(receipt.certificate))
             refusal = self._learn(keys.Roster.from_json(receipt.roster))
             if refusal and refusal != self._refusal:
-                log.warning("This box takes no part: %s. See `sojourn deploy agree`.", refusal)
+                log.warning("This node takes no part: %s. See `sojourn deploy agree`.", refusal)
             self._receipt, self._refusal = news, refusal
 
     def _learn(self, roster: keys.Roster) -> str:
-        """Returns why the node refuses the roster, if it does."""
+        """Accept the roster and return "", or return why the node refuses it."""
         try:
             keys.accept(self._vault, roster)
         except RefusedError as error:
@@ -117,9 +116,9 @@ class Trainer:
         context = Context(0, 0, node_config, RecordDict(), {})
         if self._vehicle is None or masked_round.fields_of(message):
             return secure_aggregation_mod(message, context, _refuse)
-        return self._turn(self._vehicle, message, context, asked)
+        return self._local_update(self._vehicle, message, context, asked)
 
-    def _turn(
+    def _local_update(
         self, vehicle: "Vehicle", message: Message, context: Context, asked: dict[str, Any]
     ) -> Message:
         times, began_s = config_of(message), time.monotonic()
@@ -130,7 +129,7 @@ class Trainer:
             reply = app(message, context)
         finally:
             vehicle.finish(began_s)
-        time.sleep(min(max(times.get(records.UPLOAD_AT, 0) - self._now_s(), 0), LONGEST_WAIT_S))
+        time.sleep(min(max(times.get(records.UPLOAD_AT, 0) - self._now_s(), 0), MAX_SLOT_WAIT_S))
         return reply
 
     def _now_s(self) -> float:
@@ -169,4 +168,4 @@ def _send_beacons(trainer: Trainer) -> None:
             trouble = str(error).partition("\n")[0] or type(error).__name__
         if trouble != before:
             log.warning("Beacon: %s", trouble or "the server hears this node.")
-        time.sleep(BEACON_S)
+        time.sleep(beacons.BEACON_S)

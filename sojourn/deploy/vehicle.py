@@ -1,4 +1,4 @@
-"""A real vehicle's own task, ledger and pace."""
+"""A real vehicle's task and privacy ledger, and the pace at which it is seen to train."""
 
 import logging
 import math
@@ -17,7 +17,7 @@ from sojourn.client.loaded import keep_workload
 from sojourn.client.supervised import Supervised
 from sojourn.config import settings
 from sojourn.deploy.beacons import Fix, Status
-from sojourn.deploy.documents import A_RUN_MAY_SET, TrainerSettings
+from sojourn.deploy.documents import TrainerSettings
 from sojourn.deploy.terms import check_private
 from sojourn.errors import InputError, RefusedError
 from sojourn.numerics import Ints
@@ -25,17 +25,18 @@ from sojourn.privacy import keys
 from sojourn.privacy.ledger import Account, Ledger, SecureNoise
 from sojourn.privacy.vault import MemoryVault, Vault
 from sojourn.protocol.fleet import Assignment, amend
+from sojourn.protocol.masked_round import A_RUN_MAY_SET
 from sojourn.tasks.partition import evenness
 from sojourn.tasks.task import CPU, Examples
 
 TRIAL_STEPS = 10
-FIXED_COST_S = 0.25  # of a local update beside its steps: loading the model, the ledger, masks
+FIXED_COST_S = 0.25  # a local update's time beside its steps: model, ledger and masks
 
 log = logging.getLogger("flwr.sojourn")
 
 
 def padded_s(took_s: float, planned_s: float) -> float:
-    """How long a local update is made to last: as planned, doubled until that covers it."""
+    """Return how long an update is made to last: its plan, doubled until that is long enough."""
     return planned_s * 2.0 ** math.ceil(math.log2(max(1.0, took_s / planned_s)))
 
 
@@ -54,7 +55,7 @@ class _StandIn(Examples):
 
 
 class Vehicle:
-    """A step's real time follows the true size of the data, so nothing here is derived from it."""
+    """A vehicle that hides its true data size, which the real time of a step would reveal."""
 
     def __init__(self, own: TrainerSettings, vault: Vault, folder: Path) -> None:
         config = settings.load(settings.anchor_paths(settings.flatten(own.settings), folder))
@@ -101,7 +102,7 @@ class Vehicle:
         )
 
     def prepare(self, message: Message, asked: Mapping[str, Any], left_s: float) -> dict[str, Any]:
-        """Cut the turn to the time that is left, and return the settings that it runs under."""
+        """Cut the update to the time that is left, and return the settings it runs under."""
         try:
             config = settings.load(self._floor, {k: asked[k] for k in A_RUN_MAY_SET if k in asked})
         except InputError:
@@ -132,12 +133,12 @@ class Vehicle:
             self._spending = self._read_ledger()
 
     def _read_ledger(self) -> tuple[Account, float]:
-        """The account, and its ε, which is too slow to work out for each beacon."""
+        """Return the account and its ε, which is too slow to work out for each beacon."""
         account = self._ledger.account()
         return account, account.epsilon
 
     def _trial_step_s(self) -> float:
-        """On the public test data, so that it costs no budget."""
+        """Measure a step's time on the public test data, which costs no privacy budget."""
         workload, ledger = self._workload, Ledger(MemoryVault())
         account = self._ledger.account()
         ledger.enrol(replace(account.budget, steps=1 + TRIAL_STEPS), account.examples)

@@ -14,13 +14,12 @@ from scipy import stats
 
 from sojourn.config import recipes, settings
 from sojourn.errors import InputError
-from sojourn.report.drawing import Draw, write_page
+from sojourn.report.drawing import label_score, score_figures, write_page
 from sojourn.report.records import RunRecords, differing_settings
-from sojourn.report.run_page import RADIO_TITLES, label_score
 
 POINTS = 200
 TARGET_SHARE = 0.95  # by default, the target is this much of the best final accuracy
-_FOLLOWERS = {*recipes.TUNED, *recipes.TUNED_PRIVATE}  # they often differ since another key does
+_FOLLOWERS = {*recipes.TUNED, *recipes.TUNED_PRIVATE}  # these often differ because of another key
 
 Groups = dict[str, list[RunRecords]]
 Differing = dict[Path, dict[str, settings.Scalar]]
@@ -29,7 +28,7 @@ Differing = dict[Path, dict[str, settings.Scalar]]
 def write(
     folders: Iterable[Path], path: Path, target: float | None = None, exports: Iterable[str] = ()
 ) -> list[list[str]]:
-    """Returns the page's table, with its header."""
+    """Write the page that compares these runs, and return its table with the header."""
     runs = [RunRecords.read(folder) for folder in folders]
     if len({run.score for run in runs}) != 1:
         raise InputError("These runs cannot be compared: they need one kind of score between them.")
@@ -37,25 +36,14 @@ def write(
     differing = differing_settings(runs)
     runs = list({_identity(run, differing): run for run in runs}.values())
     groups, score = _grouped(runs, differing), runs[0].score
-    figures: dict[str, tuple[str, Draw]] = {
-        f"score-by-{stem}": (
-            f"{score.capitalize()} against {title}",
-            partial(_bands, groups, score, column),
-        )
-        for stem, title, column in (
-            ("time", "virtual time", "virtual_s"),
-            ("round", "rounds", "round"),
-        )
-    }
-    for name, title in RADIO_TITLES.items() if all(run.is_radio for run in runs) else ():
-        figures[name] = (title, partial(_bands, groups, name, "round"))
+    figures = score_figures(partial(_bands, groups), score, all(run.is_radio for run in runs))
     table = _table(groups, differing, score, target)
     write_page(path, "comparison.html", figures, exports, name=path.parent.name, table=table)
     return table
 
 
 def interval(samples: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The mean over the first axis, and half the width of its 95% interval by Student's t."""
+    """Return the mean over the first axis, and the half-width of its 95% Student's t interval."""
     mean = samples.mean(axis=0)
     if (count := len(samples)) < 2:
         return mean, np.full_like(mean, math.nan)
@@ -72,7 +60,7 @@ def _identity(run: RunRecords, differing: Differing) -> tuple[Any, ...]:
 
 
 def _grouped(runs: list[RunRecords], differing: Differing) -> Groups:
-    """A group is named by as few of its settings as tell it from the others."""
+    """Group the runs, and name each group by the few settings that tell it from the others."""
     keys: list[str] = []
     for key in sorted(differing[runs[0].folder], key=lambda key: key in _FOLLOWERS):
         kinds = [
@@ -153,7 +141,7 @@ def _table(
 
 
 def _ends(runs: list[RunRecords]) -> str:
-    """When the runs ended, and why, if they stopped before they were meant to."""
+    """Say when the runs ended, and also why if they stopped early."""
     times_s = sorted({round(run.summary["virtual_s"]) for run in runs})
     span = f"{times_s[0]} to {times_s[-1]}" if len(times_s) > 1 else str(times_s[0])
     early = {run.summary["stop_reason"] for run in runs} - {"completed", "time-limit"}

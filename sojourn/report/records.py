@@ -1,4 +1,4 @@
-"""A run folder, read back."""
+"""Read a run folder's settings, summary and tables."""
 
 import csv
 import json
@@ -46,7 +46,7 @@ class RunRecords:
 
     @property
     def score(self) -> str:
-        """The column that says how good the model is."""
+        """The name of the column that says how good the model is."""
         return next((n for n in ("accuracy", "reward") if self.summary.get(n) is not None), "loss")
 
     @property
@@ -58,7 +58,7 @@ class RunRecords:
         return self.rounds[against][np.isfinite(scores)], scores[np.isfinite(scores)]
 
     def true_sojourn_s(self) -> NDArray[Any]:
-        """For each attempt, until its vehicle next left coverage; NaN if it had not by the end."""
+        """Return each attempt's time until its vehicle left coverage, or NaN if it never did."""
         departures, attempts = _table(self.folder / "departures.csv"), self.attempts
         span_s = self.summary["virtual_s"] + 1
         left = np.append(np.sort(departures["vehicle"] * span_s + departures["left_s"]), np.inf)
@@ -68,7 +68,7 @@ class RunRecords:
 
 
 def differing_settings(runs: list[RunRecords]) -> dict[Path, dict[str, settings.Scalar]]:
-    """Each run's value of every setting that is not the same for all, but for the seed."""
+    """Return each run's values of the settings that differ among the runs, except the seed."""
     applied = {run.folder: _as_applied(run) for run in runs}
     keys = [
         key

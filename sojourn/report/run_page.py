@@ -8,38 +8,21 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from sojourn.privacy.budget import Budget, rounded_up
-from sojourn.report.drawing import COLOURS, Draw, write_page
+from sojourn.report.drawing import AXIS_TITLES, COLOURS, label_score, score_figures, write_page
 from sojourn.report.records import RunRecords
 from sojourn.scheduler.objective import jain_index
 
 MAX_POINTS, MAX_TIMELINE_ROWS, EPSILON_POINTS = 1500, 40_000, 6
-AXIS_TITLES = {"virtual_s": "Virtual time, s", "round": "Round"}
-RADIO_TITLES = {
-    "throughput_mbps": "Throughput, Mbit/s",
-    "latency_ms": "Latency of a task, ms",
-    "energy_mj": "Energy of a task, mJ",
-    "fairness": "Jain's fairness",
-}
 _TIMELINE = ("round", "vehicle", "start_s", "downloaded_s", "trained_s", "upload_s", "end_s")
 
 
 def write(folder: Path, summary: dict[str, Any] | None = None, exports: Iterable[str] = ()) -> Path:
     run = RunRecords(folder, summary) if summary else RunRecords.read(folder)
-    score = run.score.capitalize()
-    figures: dict[str, tuple[str, Draw]] = {
-        "score-by-time": (
-            f"{score} against virtual time",
-            partial(_curve, run, run.score, "virtual_s"),
-        ),
-        "score-by-round": (f"{score} against rounds", partial(_curve, run, run.score, "round")),
-    }
-    if run.is_radio:
-        for name, title in RADIO_TITLES.items():
-            figures[name] = (title, partial(_curve, run, name, "round"))
-    else:
+    figures = score_figures(partial(_curve, run), run.score, run.is_radio)
+    if not run.is_radio:
         figures |= {
             "outcomes": ("What became of the updates", partial(_outcomes, run)),
             "sojourn": ("Predicted against true sojourn", partial(_sojourn, run)),
@@ -61,13 +44,6 @@ def write(folder: Path, summary: dict[str, Any] | None = None, exports: Iterable
         path, "run.html", figures, exports, data=_timeline(run) | {"scene": run.scene}, **values
     )
     return path
-
-
-def label_score(axes: Axes, score: str, against: str) -> None:
-    axes.set(xlabel=AXIS_TITLES[against], ylabel=RADIO_TITLES.get(score, f"Test {score}"))
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    if score == "accuracy":
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 
 
 def _thinned(count: int) -> Any:
@@ -137,7 +113,7 @@ def _privacy(run: RunRecords, axes: Axes) -> None:
 
 
 def _timeline(run: RunRecords) -> dict[str, Any]:
-    """The attempts for the page's script. A long run keeps every n-th round."""
+    """Return the attempts for the page's script. A long run keeps only every n-th round."""
     attempts = run.attempts
     stride = 1 + len(attempts["round"]) // MAX_TIMELINE_ROWS
     rows = np.flatnonzero((attempts["round"] - 1) % stride == 0)[: 2 * MAX_TIMELINE_ROWS]

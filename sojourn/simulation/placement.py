@@ -15,22 +15,19 @@ from sojourn.errors import InputError
 from sojourn.numerics import Floats
 from sojourn.radio.cells import Cells
 from sojourn.simulation.traffic.frames import Frame, Traffic
-from sojourn.simulation.traffic.sources import open_traffic
 
 SURVEY_S = 300.0
 MAX_SITES, MAX_SIGHTINGS = 600, 4000
-
-MAX_UNITS, MAX_BYTES = 256, 1 << 20
-
+MAX_RSUS, MAX_TABLE_BYTES = 256, 1 << 20
 ENDLESS_S = 600.0  # how much is surveyed of traffic that never ends
 
 
 def place(traffic: Traffic, settings: RoadsideSettings) -> tuple[Cells, Iterator[Frame]]:
-    """The cells, and the traffic from its start, since placing them may have read ahead."""
+    """Return the RSUs' cells, and the frames from the start, since placing them reads ahead."""
     given = parse_positions(settings.positions)
     if settings.table:
-        given = read_units(Path(settings.table), traffic)
-    # Given units need only proof that there is traffic; a live SUMO then does not run ahead.
+        given = read_rsus(Path(settings.table), traffic)
+    # Given RSUs need only proof that there is traffic; a live SUMO then does not run ahead.
     wanted = math.ceil(SURVEY_S / traffic.step_s) if given is None else 1
     ahead, frames = itertools.tee(traffic.frames)  # it lets go of what both have read
     surveyed = list(itertools.islice((f.position_m for f in ahead if len(f.trips)), wanted))
@@ -41,16 +38,16 @@ def place(traffic: Traffic, settings: RoadsideSettings) -> tuple[Cells, Iterator
     return Cells(given, settings.radius_m), frames
 
 
-def busiest(sightings_m: Floats, units: int, radius_m: float) -> Floats:
-    """Each unit in turn goes where it covers the most vehicle-seconds that are still uncovered."""
+def busiest(sightings_m: Floats, count: int, radius_m: float) -> Floats:
+    """Place RSUs one by one, each where it covers the most vehicle-seconds not yet covered."""
     random = np.random.default_rng(0)
     sightings_m = sightings_m[random.permutation(len(sightings_m))[:MAX_SIGHTINGS]]
     sites_m = sightings_m[:MAX_SITES]
     covers = Cells(sites_m, radius_m).distances_m(sightings_m) <= radius_m
     times_covered = np.zeros(len(sightings_m))
     chosen: list[int] = []
-    for _ in range(units):
-        # Once everything is covered, further units share the load where cover is thinnest.
+    for _ in range(count):
+        # Once everything is covered, further RSUs share the load where cover is thinnest.
         worth = covers[times_covered == times_covered.min()].sum(axis=0) + 1e-6 * (
             (0.5**times_covered) @ covers
         )
@@ -73,20 +70,20 @@ def parse_positions(text: str) -> Floats | None:
     return positions_m
 
 
-def read_units(path: Path, traffic: Traffic) -> Floats:
+def read_rsus(path: Path, traffic: Traffic) -> Floats:
     """Read the RSUs' positions from a table that is in metres or in degrees."""
     from sojourn.simulation.traffic.traces import fixes, table_reader  # loads DuckDB
 
-    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+    if not path.is_file() or path.stat().st_size > MAX_TABLE_BYTES:
         raise InputError(f"roadside.table: {path} is no file, or is larger than 1 MB.")
     with fixes.scratch_database() as database:
         columns = table_reader.load_text(database, path, [path])
         if database.sql("FROM raw WHERE x IS NULL OR y IS NULL").fetchall():
-            raise InputError(f"{path} has a unit with only one of its two coordinates.")
+            raise InputError(f"{path} has an RSU with only one of its two coordinates.")
         x, y = (table_reader.number(database, axis, path) for axis in "xy")
         positions = np.array(database.sql(f"SELECT {x}, {y} FROM raw ORDER BY rowid").fetchall())
-    if len(positions) > MAX_UNITS:
-        raise InputError(f"{path} lists {len(positions)} units; the limit is {MAX_UNITS}.")
+    if len(positions) > MAX_RSUS:
+        raise InputError(f"{path} lists {len(positions)} RSUs; the limit is {MAX_RSUS}.")
     if not columns.degrees:
         return positions
     if (projection := traffic.projection()) is None:
@@ -99,10 +96,13 @@ def read_units(path: Path, traffic: Traffic) -> Floats:
 
 
 def survey(config: Config) -> dict[str, Any]:
+    """Count the traffic's vehicles, and measure its extent, coverage and sojourn times."""
+    from sojourn.simulation.traffic.sources import open_traffic  # placing needs no SUMO
+
     trips: set[int] = set()
     covered_trips: set[int] = set()
     entered_s: dict[int, float] = {}
-    sojourns_s, corners_m = list[float](), np.array([[np.inf] * 2, [-np.inf] * 2])
+    sojourns_s, low_m, high_m = list[float](), np.full(2, np.inf), np.full(2, -np.inf)
     rows = peak = covered_rows = 0
     time_s = 0.0
     with contextlib.ExitStack() as resources:
@@ -113,20 +113,15 @@ def survey(config: Config) -> dict[str, Any]:
             time_s, inside = index * traffic.step_s, set[int]()
             if len(frame.trips):
                 inside = set(frame.trips[cells.covers(frame.position_m)].tolist())
-                points_m = frame.position_m
-                corners_m = np.array(
-                    [
-                        np.minimum(corners_m[0], points_m.min(0)),
-                        np.maximum(corners_m[1], points_m.max(0)),
-                    ]
-                )
+                low_m = np.minimum(low_m, frame.position_m.min(0))
+                high_m = np.maximum(high_m, frame.position_m.max(0))
             sojourns_s += [time_s - entered_s.pop(trip) for trip in entered_s.keys() - inside]
             entered_s |= dict.fromkeys(inside - entered_s.keys(), time_s)
             trips.update(frame.trips.tolist())
             covered_trips |= inside
             rows, peak = rows + len(frame.trips), max(peak, len(frame.trips))
             covered_rows += len(inside)
-    width_m, height_m = (corners_m[1] - corners_m[0]).tolist()
+    width_m, height_m = (high_m - low_m).tolist()
     quantiles = (
         np.quantile(sojourns_s, [0.1, 0.5, 0.9]).round(1).tolist() if sojourns_s else [None] * 3
     )

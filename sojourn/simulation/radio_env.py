@@ -18,10 +18,12 @@ Infos = dict[str, dict[str, Any]]
 
 
 class RadioEnv(ParallelEnv):  # type: ignore[misc]
-    """An observation has a row for each seat of the cell, and the columns of `Seen`.
+    """Each RSU allocates sub-channels, power and offloading among the vehicles in its cell.
 
-    An action has a row for each seat too: its sub-channel (rounded down; below 0 is none), its
-    share of full power, and the share of its task to offload. What is infeasible is projected.
+    A cell has a fixed number of seats, each of which is empty or holds a vehicle. An observation
+    has a row for each seat, and the columns of `Seen`. An action has a row for each seat too: its
+    sub-channel (rounded down; below 0 is none), its share of full power, and the share of its
+    task to offload. An infeasible action is projected onto a feasible one.
     """
 
     metadata: ClassVar[dict[str, Any]] = {"name": "sojourn_radio_v0", "render_modes": []}

@@ -1,4 +1,4 @@
-"""From traffic and settings to FedHeRM's world."""
+"""Build the radio task's world, after the FedHeRM paper, from the traffic and the settings."""
 
 import contextlib
 import itertools
@@ -54,7 +54,7 @@ def load_scenario(config: Config) -> Scenario:
 
 
 def _on_the_papers_highway(config: Config) -> Config:
-    """As long as its units reach side by side, with 20 vehicles to 400 m."""
+    """Make the highway as long as its RSUs reach side by side, with 20 vehicles every 400 m."""
     roadside, traffic = config.roadside, config.traffic
     if traffic.source != "highway" or roadside.positions or roadside.table:
         return config
@@ -70,7 +70,7 @@ def _on_the_papers_highway(config: Config) -> Config:
 
 
 def _slots(frames: Iterator[Frame], step_s: float) -> Iterator[tuple[Ints, Floats]]:
-    """Trips and positions in each slot, reckoned on from the last frame."""
+    """Yield the trips and their positions in each slot, extrapolated from the last frame."""
     for index, frame in enumerate(frames):
         first, stop = (math.ceil(i * step_s / SLOT_S - 1e-9) for i in (index, index + 1))
         for slot in range(first, stop):
@@ -79,18 +79,18 @@ def _slots(frames: Iterator[Frame], step_s: float) -> Iterator[tuple[Ints, Float
 
 
 def _seated(slots: list[tuple[Ints, Floats]], channel: Channel) -> Coverage:
-    """A vehicle belongs to the nearest unit that reaches it."""
+    """Give each vehicle a seat at the nearest RSU that covers it, and work out its gains."""
     units = len(channel.cells.centres_m)
     served = [_served(*slot, channel.cells) for slot in slots]
     seats = max([1, *(int(np.bincount(cell).max(initial=0)) for *_, cell in served)])
     if len(slots) * units * seats * units > MAX_GAINS:
         raise InputError(
-            f"{units} units with up to {seats} vehicles each are too many for the radio task. "
-            "Use fewer units, a smaller roadside.radius-m or a shorter traffic.duration."
+            f"{units} RSUs with up to {seats} vehicles each are too many for the radio task. "
+            "Use fewer RSUs, a smaller roadside.radius-m or a shorter traffic.duration."
         )
     gain = np.zeros((len(slots), units * seats, units), np.float32)
     origin = np.full((len(slots), units * seats), -1)
-    before: dict[int, int] = {}  # each trip's place: unit × seats + seat
+    before: dict[int, int] = {}  # each trip's place: RSU × seats + seat
     for slot, (trips, position_m, cell) in enumerate(served):
         places = np.array([before.get(trip, -1) for trip in trips.tolist()], np.int64)
         came_from, moved = places.copy(), places // seats != cell

@@ -1,4 +1,4 @@
-"""A `state_dict` as JSON and raw bytes, and back. Unlike a pickle, it can name no code to run.
+"""Encode a `state_dict` as JSON and raw bytes. Unlike a pickle, it can name no code to run.
 
 A state holds numbers, text, bytes, arrays, tensors, random generators, Flower's records, and the
 usual containers of these. What it holds twice is stored once.
@@ -36,10 +36,10 @@ def restore(plugin: Any, state: Mapping[str, Any]) -> None:
 class Encoder:
     def __init__(self) -> None:
         self.blob = bytearray()
-        self._seen: dict[int, tuple[int, Any]] = {}  # the object is held, so that its id stays its
+        self._seen: dict[int, tuple[int, Any]] = {}  # each is held, so that its id is not reused
 
     def encode(self, item: Any) -> Any:
-        """Raise TypeError for what is not data."""
+        """Return the item as JSON, with its bytes in `blob`. Raise TypeError if it is not data."""
         if item is None or type(item) in (bool, int, float, str):
             return item
         if isinstance(item, np.generic):

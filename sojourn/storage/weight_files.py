@@ -1,4 +1,4 @@
-"""Trained networks on disk, as safetensors that say what they are."""
+"""Save and load trained networks, as safetensors files with a label that says what they are."""
 
 import json
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def save(path: Path, kind: str, network: nn.Module, shape: Mapping[str, Any]) ->
 
 
 def load(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors, and the shape that the network was made with."""
+    """Return the network's tensors, and the shape that it was made with."""
     try:
         with safe_open(path, "pt") as file:
             label = json.loads((file.metadata() or {}).get("sojourn", "{}"))

@@ -46,8 +46,8 @@ class Fleet:
             settings.to_toml(settings.load(path, {"out": f"/results/{name}", **changes}))
         )
 
-    def wait_for(self, condition, patience_s=240):
-        give_up_s = time.monotonic() + patience_s
+    def wait_for(self, condition, timeout_s=240):
+        give_up_s = time.monotonic() + timeout_s
         while not (found := condition()):
             if time.monotonic() > give_up_s:
                 logs = (self.engine.log(name)[-2000:] for name in ("desk", "superexec"))

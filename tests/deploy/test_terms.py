@@ -1,4 +1,4 @@
-"""What a box's owner agrees to, and how it binds the operator and the server."""
+"""What a node's owner agrees to, and how it binds the operator and the server."""
 
 import json
 import shutil
@@ -24,7 +24,7 @@ from sojourn.privacy import keys
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import FileVault
 from sojourn.protocol import records
-from tests.deploy.test_boxes import deploy, spent, trainer_of, turn
+from tests.deploy.test_hosts import deploy, local_update, spent, trainer_of
 
 STORED = Path(__file__).parent / "stored/format-1"
 NO_PROTECTION = "no protection from the operator"
@@ -51,7 +51,7 @@ def build():
 
 
 class Fleet:
-    """An operator's folder, with the boxes of other owners beside it."""
+    """An operator's folder, with the nodes of other owners beside it."""
 
     def __init__(self, root):
         self.root, self.folder = root, root / "fleet"
@@ -76,10 +76,10 @@ class Fleet:
         return self.root / name
 
     def hand_over(self, helper):
-        """Replace a helper by one whose owner makes its keys, and return that box."""
-        self.join((box := self.root / f"after-{helper}").name, "--helper")
-        deploy("replace-helper", self.folder, helper, "--request", box / "request.json")
-        return box
+        """Replace a helper by one whose owner makes its keys, and return that host."""
+        self.join((host := self.root / f"after-{helper}").name, "--helper")
+        deploy("replace-helper", self.folder, helper, "--request", host / "request.json")
+        return host
 
     def invite(self, changes):
         invitation = json.loads(self.invitation.read_text())
@@ -87,7 +87,7 @@ class Fleet:
         self.invitation.write_text(json.dumps(invitation))
 
     def refusal(self, trainer, asked=None):
-        return turn(self.folder, trainer, asked)[2][0].get("error")
+        return local_update(self.folder, trainer, asked)[2][0].get("error")
 
     def status(self, trainer):
         """What the operator sees after this node's next beacon."""
@@ -107,12 +107,12 @@ def change(path, changes):
     path.write_text(tomli_w.dumps(content))
 
 
-def fingerprint_of(box):
-    return deploy("fingerprint", box).strip()
+def fingerprint_of(host):
+    return deploy("fingerprint", host).strip()
 
 
-def vault_of(box):
-    return FileVault(box / "vault/node.vault")
+def vault_of(host):
+    return FileVault(host / "vault/node.vault")
 
 
 @pytest.fixture(scope="module")
@@ -152,20 +152,20 @@ def clock(monkeypatch):
 
 @pytest.mark.parametrize("floor", [{"min-cohort": 20}, {"helpers": 4}])
 def test_a_vehicle_keeps_the_floor_in_its_own_settings(fleet, floor):
-    box = fleet.admit("car")
-    change(box / "trainer/trainer.toml", settings.flatten({"secure-aggregation": floor}))
-    trainer = trainer_of(box, fleet.public)
+    host = fleet.admit("car")
+    change(host / "trainer/trainer.toml", settings.flatten({"secure-aggregation": floor}))
+    trainer = trainer_of(host, fleet.public)
     assert "the node asks for at least" in (fleet.refusal(trainer) or "")
-    assert spent(box) == 0
+    assert spent(host) == 0
     assert "refuses the roster" in fleet.status(trainer)
 
 
 def test_a_helper_keeps_the_floor_in_its_own_settings(fleet):
-    box = fleet.folder / "helper-0"
-    change(box / "trainer/trainer.toml", {"secure-aggregation.min-cohort": 6})
-    trainer_of(box, fleet.public)
+    host = fleet.folder / "helper-0"
+    change(host / "trainer/trainer.toml", {"secure-aggregation.min-cohort": 6})
+    trainer_of(host, fleet.public)
     with pytest.raises(RefusedError, match="at least 6"):
-        keys.accept(vault_of(box), fleet.roster)
+        keys.accept(vault_of(host), fleet.roster)
 
 
 def test_a_run_waits_until_a_raised_minimum_is_signed(fleet, monkeypatch):
@@ -199,7 +199,7 @@ def test_the_run_is_started_again_once_its_serverapp_has_died(fleet, monkeypatch
     assert runs._tend_run() != "running" and start.called
 
 
-def test_a_box_takes_no_roster_older_than_its_invitation(fleet):
+def test_a_node_takes_no_roster_older_than_its_invitation(fleet):
     change(fleet.public / "settings.toml", {"secure-aggregation.min-cohort": 8})
     deploy("add", fleet.folder)
     old = fleet.roster
@@ -226,23 +226,23 @@ def test_the_serial_rises_though_the_authority_was_restored_from_a_backup(fleet)
 
 def test_two_replacements_do_not_hand_the_operator_all_helpers(fleet):
     theirs = [fleet.hand_over(f"helper-{n}") for n in range(2)]
-    box = fleet.admit("car")
+    host = fleet.admit("car")
     deploy("replace-helper", fleet.folder, "helper-2")
-    trainer = trainer_of(box, fleet.public)
+    trainer = trainer_of(host, fleet.public)
     assert fleet.refusal(trainer) is None
     told = deploy("replace-helper", fleet.folder, "helper-3")
     trainer._client = trainer_of(fleet.folder / "helper-4", fleet.public)._client
-    before = spent(box)
-    assert "keeps no helper" in (fleet.refusal(trainer) or "") and spent(box) == before
+    before = spent(host)
+    assert "keeps no helper" in (fleet.refusal(trainer) or "") and spent(host) == before
     assert "refuses the roster" in fleet.status(trainer) and NO_PROTECTION in told
 
-    declined = CliRunner().invoke(app, ["deploy", "agree", str(box)], input="n\n")
+    declined = CliRunner().invoke(app, ["deploy", "agree", str(host)], input="n\n")
     assert declined.exit_code == 1 and NO_PROTECTION in declined.output
     assert all(
         f"unpins {fingerprint_of(each)}, which has left" in declined.output for each in theirs
     )
     assert "keeps no helper" in fleet.refusal(trainer)
-    deploy("agree", box, "--yes")
+    deploy("agree", host, "--yes")
     assert "refuses the roster" not in fleet.status(trainer)
     assert fleet.refusal(trainer) is None
 
@@ -271,7 +271,7 @@ def test_each_command_says_when_the_operator_made_all_helpers(made, fleet):
     )
 
 
-def test_join_shows_the_terms_that_the_box_gets(fleet):
+def test_join_shows_the_terms_that_the_node_gets(fleet):
     fleet.invite({"Privacy": {"EPSILON": "2.001"}})
     shown = fleet.join("car")
     for term in ("ε ≤ 2.01 per record at δ = 1e-05", "Masks: on", "Minimum cohort: 5"):
@@ -328,26 +328,26 @@ def test_join_refuses_a_forged_roster_and_an_unknown_fingerprint(fleet):
     assert not (fleet.root / "car").exists()
 
 
-def test_neither_a_run_nor_the_boxs_file_gets_seeded_noise_or_a_looser_budget(fleet):
-    box = fleet.admit("car")
-    trainer_of(box, fleet.public)  # its ledger is now fixed at ε = 8
-    change(box / "trainer/trainer.toml", {"privacy.epsilon": 7})
-    trainer = trainer_of(box, fleet.public)
+def test_neither_a_run_nor_the_nodes_file_gets_seeded_noise_or_a_looser_budget(fleet):
+    host = fleet.admit("car")
+    trainer_of(host, fleet.public)  # its ledger is now fixed at ε = 8
+    change(host / "trainer/trainer.toml", {"privacy.epsilon": 7})
+    trainer = trainer_of(host, fleet.public)
     assert "less privacy" in (fleet.refusal(trainer, {"privacy.epsilon": 8}) or "")
     assert fleet.refusal(trainer, {"privacy.seeded": True}) is None
     assert trainer._vehicle._workload.config.privacy.seeded is False
-    change(box / "trainer/trainer.toml", {"privacy.seeded": True})
+    change(host / "trainer/trainer.toml", {"privacy.seeded": True})
     with pytest.raises(InputError, match="secret noise"):
-        trainer_of(box, fleet.public)
+        trainer_of(host, fleet.public)
 
 
 def test_the_true_size_shows_in_no_beacon_step_count_or_reply_time(fleet, clock):
     def observe(size):
-        box = fleet.admit(f"car-{size}")
-        (box / "trainer/data.txt").write_text(f"{size} 1")  # each record takes a second to read
-        trainer = trainer_of(box, fleet.public)
+        host = fleet.admit(f"car-{size}")
+        (host / "trainer/data.txt").write_text(f"{size} 1")  # each record takes a second to read
+        trainer = trainer_of(host, fleet.public)
         began_s = time.monotonic()
-        *_, (_, reply) = turn(fleet.folder, trainer, **{"stop-at": time.time() + 95})
+        *_, (_, reply) = local_update(fleet.folder, trainer, **{"stop-at": time.time() + 95})
         took_s = time.monotonic() - began_s
         status = trainer._vehicle.status(None).model_dump(exclude={"fix", "quality"})  # noised
         return status, reply[records.METRICS][records.STEPS], took_s
@@ -379,16 +379,16 @@ def test_a_stored_deployment_of_format_1_goes_on(fleet):
     shutil.copytree(STORED, fleet.folder)
     assert "vehicle-0" in deploy("status", fleet.folder)
     assert "names no helpers" in fleet.join("car", "--accept-weaker")
-    old, box = fleet.roster, fleet.folder / "vehicle-0"
+    old, host = fleet.roster, fleet.folder / "vehicle-0"
     assert old.to_json() == (fleet.public / "roster.json").read_text()
-    budget = Ledger(vault_of(box)).account().budget
-    assert fleet.refusal(trainer_of(box, fleet.public)) is None
-    assert (spent(box), Ledger(vault_of(box)).account().budget) == (2, budget)
+    budget = Ledger(vault_of(host)).account().budget
+    assert fleet.refusal(trainer_of(host, fleet.public)) is None
+    assert (spent(host), Ledger(vault_of(host)).account().budget) == (2, budget)
 
     deploy("add", fleet.folder)
     assert (fleet.roster.serial, fleet.roster.makers) == (1, ("operator", "unknown"))
     trainer_of(fleet.folder / "helper-0", fleet.public)
-    for vault in map(vault_of, (box, fleet.folder / "helper-0", fleet.root / "car")):
+    for vault in map(vault_of, (host, fleet.folder / "helper-0", fleet.root / "car")):
         keys.accept(vault, fleet.roster)
         with pytest.raises(RefusedError, match="older"):
             keys.accept(vault, old)

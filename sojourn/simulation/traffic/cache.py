@@ -59,11 +59,12 @@ def _checksum_file(path: Path) -> Path:
 
 
 def _checksum(file: Path, place: Path) -> str:
-    """It covers the file's place too, so that no other file of the cache can stand in for it."""
+    """Hash the file with its name in the cache, so that no other cached file can pass for it."""
     return text_hash([place.parent.name, place.name, file_hash(file)])
 
 
 def cached(fingerprint: str, compute: Callable[[], Frames]) -> Frames:
+    """Yield the frames cached under this fingerprint, then compute and cache the rest."""
     chunks = folder() / fingerprint
     stored = 0
     while (chunk := _read(chunks / f"{stored}.npz")) is not None:
@@ -117,12 +118,12 @@ def file_hash(path: Path) -> str:
 
 
 def files_hash(source: Path, files: list[Path]) -> str:
-    """The hash of one file, or of a folder's files with their names, which name vehicles."""
+    """Hash one file, or a folder's files together with their names, which name vehicles."""
     return text_hash(f"{file.relative_to(source).as_posix()} {file_hash(file)}" for file in files)
 
 
 def sumocfg_hash(config: Path) -> str:
-    """The hash of a SUMO configuration and of all that it reads, found without running SUMO."""
+    """Hash a SUMO configuration and all the files that it reads, without running SUMO."""
     try:
         elements = ElementTree.parse(config).iter()
     except (ElementTree.ParseError, ValueError, LookupError):
@@ -132,7 +133,7 @@ def sumocfg_hash(config: Path) -> str:
 
 
 def options_hash(options: dict[str, str], folder: Path) -> str:
-    """The hash of SUMO's options, with each input file's contents in place of its name."""
+    """Hash SUMO's options, with each input file's contents in place of its name."""
 
     def lines() -> Iterator[str]:
         for name, value in sorted(options.items()):
@@ -148,7 +149,7 @@ def text_hash(lines: Iterable[str]) -> str:
 
 
 def _find(name: str, folder: Path) -> Path | None:
-    """The file that SUMO opens for this name, which may hold variables and URL escapes."""
+    """Return the file that SUMO opens for this name, which may hold variables and URL escapes."""
     name = os.path.expandvars(os.path.expanduser(name.strip()))  # noqa: PTH111
     paths = (folder / unquote(name), folder / name)
     return next((path for path in paths if path.is_file()), None)

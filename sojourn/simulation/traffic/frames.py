@@ -13,6 +13,8 @@ from sojourn.numerics import Floats, Ints
 
 @dataclass(frozen=True)
 class Projection:
+    """A map projection from longitude and latitude to a traffic source's metres."""
+
     proj: str
     offset_m: tuple[float, float] = (0.0, 0.0)
 
@@ -54,6 +56,8 @@ Frames = Generator[Frame, None, None]
 
 @dataclass(frozen=True)
 class Traffic:
+    """An opened traffic source: a frame every `step_s` seconds, and what is known of its map."""
+
     frames: Iterator[Frame]
     step_s: float
     endless: bool = False
@@ -63,6 +67,6 @@ class Traffic:
 
 
 def trip_numbers(names: Iterable[str]) -> Ints:
-    """Numbers that depend on the name alone, and not on who else drives or when."""
+    """Number each vehicle by its name alone, whoever else drives and whenever it starts."""
     digests = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
     return np.frombuffer(digests, "<i8")

@@ -14,7 +14,7 @@ CAR_M, MIN_GAP_M = 5.0, 2.5
 HIGHWAY_LANES = 2
 MIN_HEADWAY_S = 0.5  # also the step length: drivers cannot react faster than SUMO steps
 BLOCK_M, JUNCTIONS, APPROACH_M = 200.0, 5, 100.0
-GRID_PACE = 0.47  # measured: mean speed over the limit, at the default density
+GRID_PACE = 0.47  # the measured ratio of mean speed to speed limit, at the default density
 
 
 def highway(
@@ -33,11 +33,11 @@ def highway(
             f"At {speed_mps:g} m/s a lane holds at most {math.floor(densest)} vehicles per km. "
             "Lower traffic.density or traffic.speed-mps."
         )
-    # IDM slows in a queue. This wish makes the asked speed its equilibrium at this gap.
-    wish_mps = speed_mps / (1 - ((MIN_GAP_M + speed_mps * headway_s) / gap_m) ** 2) ** 0.25
+    # IDM slows in a queue. With this desired speed, it settles at the asked one at this gap.
+    desired_mps = speed_mps / (1 - ((MIN_GAP_M + speed_mps * headway_s) / gap_m) ** 2) ** 0.25
     nodes = f'<nodes><node id="w" x="0" y="0"/><node id="e" x="{length_m}" y="0"/></nodes>'
     edges = "".join(
-        f'<edge id="{a}{b}" from="{a}" to="{b}" numLanes="{HIGHWAY_LANES}" speed="{wish_mps}"/>'
+        f'<edge id="{a}{b}" from="{a}" to="{b}" numLanes="{HIGHWAY_LANES}" speed="{desired_mps}"/>'
         for a, b in ("we", "ew")
     )
     (scratch / "nodes.xml").write_text(nodes)
@@ -50,7 +50,7 @@ def highway(
         for edge in ("we", "ew")
         for lane in range(HIGHWAY_LANES)
     ]
-    driver = f'tau="{headway_s}" speedDev="0.05" maxSpeed="{2 * wish_mps}"'
+    driver = f'tau="{headway_s}" speedDev="0.05" maxSpeed="{2 * desired_mps}"'
     return endless_scenario(
         scratch, scratch / "road.net.xml", seed, driver, flows, 2 * length_m / speed_mps
     )
@@ -94,6 +94,7 @@ def endless_scenario(
     warm_up_s: float,
     paths: str = "",
 ) -> Scenario:
+    """Return a scenario in which these flows of cars drive on the network for ever."""
     routes = scratch / "cars.rou.xml"
     routes.write_text(
         f'<routes><vType id="car" carFollowModel="IDM" length="{CAR_M}" minGap="{MIN_GAP_M}" '

@@ -39,7 +39,7 @@ def projection_of(net: Path) -> Projection | None:
 
 
 def streets_of(net: Path) -> Iterator[Floats]:
-    """One lane of each street, as a line of points."""
+    """Yield one lane of each street, as a line of points."""
     for element in _elements(net):
         lanes = element.findall("lane") if element.tag == "edge" else []
         if lanes and "function" not in element.attrib:
@@ -48,7 +48,7 @@ def streets_of(net: Path) -> Iterator[Floats]:
 
 
 def from_osm(extract: Path, kind: str, scratch: Path) -> tuple[Path, dict[str, int]]:
-    """The extract's streets for cars as a network, and what the extract holds."""
+    """Convert an extract's streets for cars to a network. Return it, and the extract's counts."""
     import osmium  # slow to import, and needed only here
 
     plain, net, nodes = scratch / "streets.osm", scratch / "road.net.xml", set()
@@ -90,6 +90,7 @@ def from_osm(extract: Path, kind: str, scratch: Path) -> tuple[Path, dict[str, i
 def on_network(
     net_file: Path, name: str, scratch: Path, seed: int, density: float = 3.0
 ) -> Scenario:
+    """Return a scenario with endless random trips on a network that comes without any."""
     try:
         net = sumolib.net.readNet(str(net_file), lxml=False)
     except (SAXException, OSError, EOFError, KeyError, ValueError) as error:
@@ -110,7 +111,7 @@ def on_network(
             break
     routes = routes or [[edges[int(lane_m.argmax())]]]
 
-    # Little's law
+    # Little's law gives the rate of departures that keeps up the density.
     trip_s = (
         np.mean([sum(e.getLength() / e.getSpeed() for e in route) for route in routes]) / GRID_PACE
     )

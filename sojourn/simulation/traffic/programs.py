@@ -46,7 +46,7 @@ def run(name: str, arguments: list[str], subject: str, folder: Path) -> None:
 
 
 def failure(subject: str, code: int, log: str) -> InputError | SumoLostError | None:
-    """What went wrong with a program that has ended, if anything, by its exit code and output."""
+    """Return the error that an ended program's exit code and output show, if there is one."""
     if "error while loading shared libraries" in log:
         return InputError(f"SUMO lacks system libraries. Run: apt-get install {SYSTEM_LIBRARIES}")
     if code < 0:
@@ -134,7 +134,7 @@ class Scenario:
         raise error or lost(self.name)
 
     def fingerprint(self) -> str:
-        """A hash of everything that decides the traffic, and not of where its files lie."""
+        """Hash everything that decides the traffic, but not where its files lie."""
         options = cache.options_hash(self.options, self.scratch)
         return cache.text_hash([version("eclipse-sumo"), str(self.warm_up_s), options])
 
@@ -147,5 +147,5 @@ class Scenario:
 
 
 def frame_period_s(step_length_s: float) -> float:
-    """The whole number of SUMO steps that first reaches a second."""
+    """Return the time between frames: the fewest whole SUMO steps that last at least a second."""
     return round(step_length_s * math.ceil(round(1 / step_length_s, 6)), 3)

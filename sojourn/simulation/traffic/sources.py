@@ -62,7 +62,7 @@ _NOTES = re.compile(r"(readme|license|licence|source|notes|copying)\b.*", re.IGN
 
 
 def open_traffic(config: Config, resources: contextlib.ExitStack) -> Traffic:
-    """The traffic, with whatever must end after it left on `resources`."""
+    """Open the traffic. Its processes and files last until `resources` is closed."""
     settings = config.traffic
     traffic = _open(config, resources)
     if isinstance(traffic.frames, Generator):  # closing it ends whatever computes the frames
@@ -76,27 +76,20 @@ def open_traffic(config: Config, resources: contextlib.ExitStack) -> Traffic:
 
 
 def digest(config: Config) -> str:
-    """A hash of the contents of all files that the traffic is read from, or "" if there are none.
+    """Hash the contents of all files that the traffic is read from. Return "" if there are none.
 
     It depends neither on where the files lie nor on their age, and it runs and converts nothing.
     """
     source = config.traffic.source
-    kind, files = _identify(source)
+    kind, files = identify(source)
     if kind == "sumocfg":
         return cache.sumocfg_hash(Path(source))
     return cache.files_hash(Path(source), files) if files else ""
 
 
-def _identify(source: str) -> tuple[str, list[Path]]:
-    """The kind of the source, and its files."""
-    if source.startswith(TRACI_SCHEME):
-        return "traci", []
-    return (source, []) if source in ("parked", *GENERATORS) else identify(Path(source))
-
-
 def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:
     settings = config.traffic
-    kind, files = _identify(settings.source)
+    kind, files = identify(settings.source)
     for name, applies_to in _ONLY_FOR.items():
         if getattr(settings, name) and kind not in applies_to:
             raise InputError(
@@ -144,9 +137,13 @@ def _parked(count: int, seed: int) -> Traffic:
     return Traffic(itertools.repeat(frame), step_s=1.0, endless=True)
 
 
-def identify(source: Path) -> tuple[str, list[Path]]:
-    """The kind, and the files to read."""
-    if not source.exists():
+def identify(name: str) -> tuple[str, list[Path]]:
+    """Return the kind of a source, judged by its content, and its files. Check their size."""
+    if name.startswith(TRACI_SCHEME):
+        return "traci", []
+    if name in ("parked", *GENERATORS):
+        return name, []
+    if not (source := Path(name)).exists():
         raise InputError(
             f"traffic.source is not grid, highway or parked, and there is no {source}."
         )

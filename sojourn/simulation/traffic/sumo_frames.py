@@ -41,7 +41,7 @@ _MOTION = (constants.VAR_POSITION, constants.VAR_ANGLE, constants.VAR_SPEED)
 
 
 def record(scenario: Scenario) -> Frames:
-    """SUMO writes into a pipe. So it rests while nobody reads, and dies with its reader."""
+    """Yield frames from FCD in a pipe, so that SUMO rests while nobody reads and dies with us."""
     scenario.check()
     reading, writing = os.pipe()
     (scenario.scratch / "frames.csv").symlink_to(f"/dev/fd/{writing}")
@@ -119,7 +119,7 @@ def _parse(pipe: BinaryIO) -> Frames:
 
 @contextlib.contextmanager
 def started(scenario: Scenario, gui: bool) -> Iterator[Frames]:
-    """The scenario's frames. Closing SUMO's window ends them, and any other loss of it raises."""
+    """Start SUMO under TraCI. Closing its window ends the frames, and any other loss raises."""
     scenario.check()
     port = getFreeSocketPort()
     options = ["--remote-port", str(port), *(["--start", "--quit-on-end"] if gui else [])]
@@ -149,6 +149,7 @@ def started(scenario: Scenario, gui: bool) -> Iterator[Frames]:
 
 @contextlib.contextmanager
 def attached(address: str) -> Iterator[Traffic]:
+    """Attach over TraCI to a SUMO that someone else has started."""
     try:
         host, port = urlsplit(address).hostname, urlsplit(address).port
     except ValueError:
@@ -175,7 +176,7 @@ def attached(address: str) -> Iterator[Traffic]:
 
 @contextlib.contextmanager
 def _loss_reported(address: str) -> Iterator[None]:
-    """TraCI has no farewell, so a closed window cannot be told from a crash or a cut link."""
+    """Fail the run on any disconnection: TraCI cannot tell a closed window from a crash."""
     try:
         yield
     except _DISCONNECTED:
@@ -198,7 +199,7 @@ def _keep_alive(link: socket.socket) -> None:
 
 
 def _step(connection: traci.connection.Connection) -> Frames:
-    """The same frames that `recorded` gives."""
+    """Step SUMO over TraCI, and yield the same frames as `record`."""
     simulation, vehicles = connection.simulation, connection.vehicle
     step_s, begin_s = simulation.getDeltaT(), simulation.getTime()
     frame_s = frame_period_s(step_s)

@@ -1,4 +1,4 @@
-"""One vehicle's fixes, rid of impossible ones, and sampled at the frames' times."""
+"""Remove one vehicle's impossible fixes, and sample the others at the frames' times."""
 
 from dataclasses import dataclass
 
@@ -6,19 +6,19 @@ import numpy as np
 
 from sojourn.numerics import Floats, Ints
 
-FASTEST_MPS = 70.0
+MAX_SPEED_MPS = 70.0
 
 
 @dataclass(frozen=True)
 class Rules:
     start_s: float
     step_s: float
-    longest_gap_s: float
-    fastest_mps: float  # infinite for simulated traffic
+    max_gap_s: float
+    max_speed_mps: float  # infinite for simulated traffic
 
 
 def without_jumps(time_s: Floats, position_m: Floats, rules: Rules) -> Ints:
-    """The rows to keep. A fix goes if it could be reached from neither neighbour."""
+    """Return the rows to keep. A fix is dropped if neither neighbour could have reached it."""
     rows = np.arange(len(time_s))
     # The ends go last: one next to a stray fix looks just as unreachable as that one.
     for at_an_end in (False, True):
@@ -29,11 +29,11 @@ def without_jumps(time_s: Floats, position_m: Floats, rules: Rules) -> Ints:
 
 
 def resample(time_s: Floats, position_m: Floats, rules: Rules) -> tuple[Ints, Floats]:
-    """The frames in which the vehicle is on the road, and its x, y, and velocity in each.
+    """Return the frames in which the vehicle is on the road, and its x, y and velocity in each.
 
     A gap or a jump that remains ends the trip, and is not driven across.
     """
-    broken = (np.diff(time_s) > rules.longest_gap_s) | _too_fast(time_s, position_m, rules)
+    broken = (np.diff(time_s) > rules.max_gap_s) | _too_fast(time_s, position_m, rules)
     stretch = np.append(0, broken.cumsum())
     ticks = np.round((time_s - rules.start_s) / rules.step_s, 4)
     first = np.ceil(ticks[np.append(True, broken)]).astype(np.int64)
@@ -41,7 +41,7 @@ def resample(time_s: Floats, position_m: Floats, rules: Rules) -> tuple[Ints, Fl
     frames = np.repeat(first - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
     here_m = np.column_stack([np.interp(frames, ticks, axis) for axis in position_m.T])
 
-    # From the frame before, since a beacon knows no future; a stretch's first has only its next.
+    # Velocity looks back, as a beacon would. Only a stretch's first frame has to look ahead.
     of_stretch = np.repeat(np.arange(stretch[-1] + 1), counts)
     moves_mps = np.diff(here_m, axis=0) / rules.step_s * (np.diff(of_stretch) == 0)[:, None]
     padded = np.vstack([np.zeros(2), moves_mps, np.zeros(2)])
@@ -51,5 +51,5 @@ def resample(time_s: Floats, position_m: Floats, rules: Rules) -> tuple[Ints, Fl
 
 def _too_fast(time_s: Floats, position_m: Floats, rules: Rules) -> np.ndarray:
     return np.asarray(
-        np.hypot(*np.diff(position_m, axis=0).T) > rules.fastest_mps * np.diff(time_s)
+        np.hypot(*np.diff(position_m, axis=0).T) > rules.max_speed_mps * np.diff(time_s)
     )

@@ -31,11 +31,12 @@ from sojourn.simulation.traffic.traces import cleaning, fixes, table_reader
 from sojourn.simulation.traffic.traces.fixes import BATCH_ROWS, Nature
 
 MAX_DAYS = 400
-MIN_GAP_S, MAX_GAP_S = 120.0, 1800.0  # five of the usual intervals, within these
+MIN_GAP_S, MAX_GAP_S = 120.0, 1800.0  # a trip ends at five usual intervals, within these bounds
 _MOTION = ["x", "y", "vx", "vy"]
 
 
 def open_trace(kind: str, files: list[Path], settings: TrafficSettings, scratch: Path) -> Traffic:
+    """Return a trace's traffic from the cache, after converting it if it is not there."""
     source = Path(settings.source)
     reading = repr([kind, settings.columns, kind == "fcd" and settings.duration])
     name = cache.text_hash([reading, cache.files_hash(source, files)])
@@ -110,7 +111,7 @@ def write_frames(database: DuckDBPyConnection, nature: Nature, source: Path, tar
     if not samples or counts["jumps"] > counts["rows"] / 2:
         raise InputError(
             f"Of the {counts['rows']} fixes in {source}, {counts['zero_fixes']} lie at 0,0 and "
-            f"{counts['jumps']} need over {cleaning.FASTEST_MPS:g} m/s. Are its numeric times "
+            f"{counts['jumps']} need over {cleaning.MAX_SPEED_MPS:g} m/s. Are its numeric times "
             "seconds, and is there a column that names the vehicle?"
         )
     label = {"step_s": rules.step_s, "counts": counts, "proj": projection and projection.proj}
@@ -162,7 +163,7 @@ def _by_vehicle(database: DuckDBPyConnection) -> Iterator[tuple[str, Floats]]:
 
 
 def _runs(batches: Iterator[pa.RecordBatch], key: str) -> Iterator[pa.RecordBatch]:
-    """The rows of each value of a sorted column."""
+    """Yield the rows that share each value of a sorted column."""
     held: list[pa.RecordBatch] = []
     for batch in batches:
         start = 0
@@ -215,5 +216,5 @@ def _rules(database: DuckDBPyConnection, nature: Nature, source: Path) -> cleani
     )
     usual_s = database.sql(f"SELECT median(gap) FROM ({gaps}) WHERE gap > 0").fetchall()[0][0] or 0
     return cleaning.Rules(
-        start_s, 1.0, min(max(5 * usual_s, MIN_GAP_S), MAX_GAP_S), cleaning.FASTEST_MPS
+        start_s, 1.0, min(max(5 * usual_s, MIN_GAP_S), MAX_GAP_S), cleaning.MAX_SPEED_MPS
     )

@@ -34,6 +34,8 @@ _NS2_MOVE = re.compile(
 
 @dataclass(frozen=True)
 class Nature:
+    """What kind of positions a trace holds, which decides how they are cleaned."""
+
     degrees: bool | None  # None where only the values can tell
     simulated: bool  # then every position is true, and a missing step means absence
     continuous: bool = False  # then vehicles move straight between fixes, however far apart
@@ -111,7 +113,7 @@ def fcd_xml(path: Path, duration_s: float = math.inf) -> Iterator[Fix]:
 
 
 def gpx(path: Path, name: str) -> Iterator[Fix]:
-    """Each track is a vehicle."""
+    """Yield the fixes of a GPX file, in which each track is a vehicle."""
     import gpxpy  # needed only here
 
     try:
@@ -130,7 +132,7 @@ def gpx(path: Path, name: str) -> Iterator[Fix]:
 
 
 def ns2(path: Path) -> Iterator[Fix]:
-    """A node is on the road from its first order to move until its last move ends."""
+    """Yield an ns-2 file's fixes. A node exists from its first move to the end of its last."""
     places: dict[str, dict[str, float]] = defaultdict(dict)
     moves: dict[str, list[tuple[float, ...]]] = defaultdict(list)
     with path.open(encoding="utf-8-sig", errors="replace") as file:

@@ -17,15 +17,8 @@ _MISSING = pa.array(["", "nan", "na", "n/a", "null", "none", "#n/a", "-"])
 _CLOCKS = ("%H:%M:%S", "%H:%M:%S.%f", "%H:%M", "%I:%M:%S %p", "%I:%M %p")
 _DATES = {
     "day first": (
-        "%d/%m/%y",
-        "%d/%m/%Y",
-        "%d.%m.%y",
-        "%d.%m.%Y",
-        "%d-%m-%Y",
-        "%d %b %Y",
-        "%d-%b-%Y",
-        "%d-%b-%y",
-        "%d %B %Y",
+        *("%d/%m/%y", "%d/%m/%Y", "%d.%m.%y", "%d.%m.%Y", "%d-%m-%Y"),
+        *("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d %B %Y"),
     ),
     "month first": ("%m/%d/%y", "%m/%d/%Y", "%m-%d-%Y", "%b %d, %Y", "%B %d, %Y"),
 }
@@ -104,7 +97,7 @@ def _by_role(table: Table, name: str) -> Iterator[pa.RecordBatch]:
 
 
 def _vehicle(database: DuckDBPyConnection, source: Path, columns: Columns) -> str:
-    """SQL for the vehicle's name: the one column that can be it, or else the file's name."""
+    """Return SQL for the vehicle's name: the one column that can be it, or the file's name."""
 
     def distinct(expression: str) -> int:
         return int(database.sql(f"SELECT count(DISTINCT {expression}) FROM raw").fetchall()[0][0])
@@ -138,7 +131,7 @@ def _as_number(column: str) -> str:
 
 
 def number(database: DuckDBPyConnection, column: str, source: Path) -> str:
-    """SQL for the column as numbers. A column keeps to one decimal mark."""
+    """Return SQL that reads a column as numbers. It must keep to one decimal mark."""
     expression = _as_number(column)
     _refuse(database, column, f"NOT coalesce(isfinite({expression}), false)", source, "a number")
     if _first(database, column, f"contains({column}, '.')"):
@@ -147,7 +140,7 @@ def number(database: DuckDBPyConnection, column: str, source: Path) -> str:
 
 
 def seconds(database: DuckDBPyConnection, source: Path) -> str:
-    """SQL for the column `time` as seconds."""
+    """Return SQL that reads the column `time` as seconds."""
     if not _first(database, "time", "NOT regexp_full_match(time, '(19|20)[0-9]{12}')"):
         return "epoch(try_strptime(time, '%Y%m%d%H%M%S'))"
     if not _first(database, "time", f"{_as_number('time')} IS NULL"):
@@ -176,12 +169,8 @@ def seconds(database: DuckDBPyConnection, source: Path) -> str:
         _refuse(database, "time", unreadable, source, "a time")
         raise InputError(f"{source} mixes several ways of writing a time. Keep to one.")
     # Only differences matter, so two readings that agree on those are as good as one.
-    if (
-        database.sql(f"SELECT count(DISTINCT round({whole[0]} - {whole[-1]})) FROM raw").fetchall()[
-            0
-        ][0]
-        > 1
-    ):
+    offsets = f"SELECT count(DISTINCT round({whole[0]} - {whole[-1]})) FROM raw"
+    if database.sql(offsets).fetchall()[0][0] > 1:
         raise InputError(
             f"In {source}, dates such as {_first(database, 'time', 'true')!r} may put the day or "
             "the month first. Write them as 2024-02-01."

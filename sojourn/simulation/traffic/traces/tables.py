@@ -38,14 +38,14 @@ _NUMBER = re.compile(r"\s*[-+−]?\d*[.,]?\d+([eE][-+]?\d+)?\s*")
 
 
 def plain(name: str) -> str:
-    """Without case, separators, a unit, or the prefix that SUMO gives its columns."""
+    """Strip a column's name of case, separators, its unit and the prefix that SUMO gives it."""
     name = re.sub(r"[(\[].*|[_ ](s|sec|ms|m|deg|utc)$", "", name.strip().lower())
     return re.sub(r"^(vehicle|person|gps)_(?=[xy]$|lane$|edge$|lat|lon)|[\W_]", "", name)
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Positions in a row."""
+    """Which column of a table, by index, holds what."""
 
     roles: dict[str, int]  # of `x`, `y` and whichever of `time`, `date`, `lane`, `edge` there are
     ids: dict[str, int]  # that might name the vehicle
@@ -54,7 +54,7 @@ class Columns:
 
     @classmethod
     def named(cls, names: list[str], path: Path) -> Self | None:
-        """None unless the names include a position."""
+        """Recognise the columns by their names. Return None if they include no position."""
         keys = [plain(name) for name in names]
         roles = {}
         for role, known in _NAMES.items():
@@ -94,7 +94,7 @@ class Table:
 
 
 def head_of(path: Path) -> bytes:
-    """The first bytes, unpacked if the name says that they are packed."""
+    """Return a file's first bytes, unpacked if its name says that it is compressed."""
     try:
         with pa.input_stream(str(path)) as file:
             return bytes(file.read(HEAD_BYTES))

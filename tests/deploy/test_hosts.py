@@ -57,15 +57,15 @@ def fleet(made, tmp_path):
     torch.set_num_threads(threads)
 
 
-def trainer_of(box, public):
-    """With its beacons going straight to a desk, which has heard one."""
-    trainer = Trainer(box / "trainer", box / "vault/node.vault")
+def trainer_of(host, public):
+    """With its beacons going straight to a registry, which has heard one."""
+    trainer = Trainer(host / "trainer", host / "vault/node.vault")
     trainer._client = TestClient(registry.create_app(registry.Registry(public)))
     trainer.send_beacon()
     return trainer
 
 
-def turn(fleet, trainer, asked=None, **config):
+def local_update(fleet, trainer, asked=None, **config):
     """Returns the round's context and the trainer's answer."""
     roster = keys.Roster.from_json((fleet / "server/public/roster.json").read_text())
     arrays = to_arrays(trainer._vehicle._workload.model.apply(zero))
@@ -80,24 +80,24 @@ def zero(layer):
         parameter.detach().zero_()
 
 
-def spent(box):
-    return Ledger(FileVault(box / "vault/node.vault")).account().spent
+def spent(host):
+    return Ledger(FileVault(host / "vault/node.vault")).account().spent
 
 
 @pytest.mark.skipif(not engine.TOOLS["docker-compose"], reason="needs docker-compose")
-@pytest.mark.parametrize("box", ["server", "helper-0", "vehicle-0"])
-def test_a_box_is_valid_secure_and_mounts_only_its_own_folder(made, box):
-    services = engine.resolved(made / box / "compose.yaml")
+@pytest.mark.parametrize("host", ["server", "helper-0", "vehicle-0"])
+def test_a_node_is_valid_secure_and_mounts_only_its_own_folder(made, host):
+    services = engine.resolved(made / host / "compose.yaml")
     for service in services.values():
         assert not any("insecure" in part for part in service["command"])
         assert service["restart"] == "unless-stopped" and not service["user"].startswith("0:")
         sources = [m["source"] for m in service.get("volumes", ()) if m["type"] == "bind"]
-        assert all(source.startswith(f"{made / box}/") for source in sources)
+        assert all(source.startswith(f"{made / host}/") for source in sources)
     published = [port["target"] for each in services.values() for port in each.get("ports", ())]
-    assert published == ([9443] if box == "server" else [])
+    assert published == ([9443] if host == "server" else [])
 
 
-def test_each_secret_lies_in_one_box_and_only_its_owner_reads_it(made):
+def test_each_secret_lies_in_one_host_and_only_its_owner_reads_it(made):
     secrets = [path for path in made.rglob("*") if path.suffix in (".key", ".vault")]
     assert len({path.read_bytes() for path in secrets}) == len(secrets) == 2 + 2 * 5
     assert {path.stat().st_mode & 0o777 for path in secrets} == {0o600}
@@ -105,14 +105,16 @@ def test_each_secret_lies_in_one_box_and_only_its_owner_reads_it(made):
     assert not any(b"PRIVATE KEY" in path.read_bytes() for path in others)
 
 
-def test_a_box_with_its_own_keys_joins_by_its_public_ones(fleet, tmp_path):
-    box = tmp_path / "mine"
-    deploy("join", fleet / "invitation.json", box, "--position=parked", "--accept-weaker")
+def test_a_node_with_its_own_keys_joins_by_its_public_ones(fleet, tmp_path):
+    host = tmp_path / "mine"
+    deploy("join", fleet / "invitation.json", host, "--position=parked", "--accept-weaker")
     with pytest.raises(Exception, match="403 Forbidden"):
-        trainer_of(box, fleet / "server/public")
-    assert "vehicle-3" in deploy("add", fleet, "--request", box / "request.json")
-    assert "another box's key" in deploy("add", fleet, "--request", box / "request.json", status=2)
-    terms, _, (_, report) = turn(fleet, trainer_of(box, fleet / "server/public"))
+        trainer_of(host, fleet / "server/public")
+    assert "vehicle-3" in deploy("add", fleet, "--request", host / "request.json")
+    assert "another node's key" in deploy(
+        "add", fleet, "--request", host / "request.json", status=2
+    )
+    terms, _, (_, report) = local_update(fleet, trainer_of(host, fleet / "server/public"))
     header = Header.parse(report[masked_round.FIELDS]["header"], 2)
     assert terms.roster.admits(header.vehicle, header.certificate)
 
@@ -120,11 +122,11 @@ def test_a_box_with_its_own_keys_joins_by_its_public_ones(fleet, tmp_path):
 @pytest.mark.parametrize("change", [("revoke", "vehicle-2"), ("replace-helper", "helper-1")])
 def test_a_helper_honours_a_revocation_that_the_server_hides(fleet, change):
     public = fleet / "server/public"
-    turns = [turn(fleet, trainer_of(fleet / f"vehicle-{n}", public)) for n in range(3)]
-    (terms, arrays, _), helper = turns[0], trainer_of(fleet / "helper-0", public)
+    updates = [local_update(fleet, trainer_of(fleet / f"vehicle-{n}", public)) for n in range(3)]
+    (terms, arrays, _), helper = updates[0], trainer_of(fleet / "helper-0", public)
 
     def ask(roster):
-        headers = [report[masked_round.FIELDS]["header"] for *_, (_, report) in turns]
+        headers = [report[masked_round.FIELDS]["header"] for *_, (_, report) in updates]
         fields = {"request": "open", "roster": roster, "context": terms.context(arrays)}
         request = masked_round.content(fields | {"headers": headers, "slots": terms.encoding.slots})
         _, answer = helper.answer({"type": "train", "settings": {}}, request)
@@ -137,10 +139,10 @@ def test_a_helper_honours_a_revocation_that_the_server_hides(fleet, change):
         assert "revoked" in ask((public / "roster.json").read_text())
 
 
-def test_boxes_are_summed_only_if_the_run_gave_them_the_same_settings(fleet):
-    def sealed(box, asked, **config):
-        _, _, (_, report) = turn(fleet, box, asked, **{"assigned-steps": 1}, **config)
-        with box._vault.transaction() as entries:
+def test_nodes_are_summed_only_if_the_run_gave_them_the_same_settings(fleet):
+    def sealed(host, asked, **config):
+        _, _, (_, report) = local_update(fleet, host, asked, **{"assigned-steps": 1}, **config)
+        with host._vault.transaction() as entries:
             entries["last-report"] = b""  # or it would send the same bytes again
         return Header.parse(report[masked_round.FIELDS]["header"], 2).training.settings
 
@@ -152,19 +154,19 @@ def test_boxes_are_summed_only_if_the_run_gave_them_the_same_settings(fleet):
 
 
 def test_a_run_can_change_neither_the_floor_nor_the_task(fleet):
-    trainer = trainer_of(box := fleet / "vehicle-0", fleet / "server/public")
+    trainer = trainer_of(host := fleet / "vehicle-0", fleet / "server/public")
     for asked in ({"privacy.enabled": False}, {"privacy.epsilon": 9}, {"privacy.delta": 0.1}):
-        assert "less privacy" in turn(fleet, trainer, asked)[2][0]["error"]
-    assert "too late" in turn(fleet, trainer, **{"stop-at": time.time()})[2][0]["error"]
-    assert spent(box) == 0
+        assert "less privacy" in local_update(fleet, trainer, asked)[2][0]["error"]
+    assert "too late" in local_update(fleet, trainer, **{"stop-at": time.time()})[2][0]["error"]
+    assert spent(host) == 0
     upload_at = time.time() + 1.5
     asked = {"task.name": "os:abort", "train.epochs": 50}
-    assert turn(fleet, trainer, asked, **{"upload-at": upload_at})[2][0] == {}
+    assert local_update(fleet, trainer, asked, **{"upload-at": upload_at})[2][0] == {}
     assert time.time() > upload_at - 0.5
-    assert spent(box) == 2  # one epoch of 114 examples
+    assert spent(host) == 2  # one epoch of 114 examples
 
 
-def test_the_desk_takes_no_forged_or_replayed_beacon(fleet):
+def test_the_registry_takes_no_forged_or_replayed_beacon(fleet):
     vault, server = (
         FileVault(fleet / "helper-0/vault/node.vault"),
         registry.Registry(fleet / "server/public"),
@@ -214,7 +216,7 @@ def test_an_app_is_deployed_with_its_task_and_a_real_overhead(tmp_path):
     config = settings.load(fleet / "server/public/settings.toml")
     assert (config.task.name, config.radio.overhead_s) == ("/box/task.py:build", 2.0)
     assert all(
-        (fleet / box / "task.py").is_file() for box in ("server/public", "vehicle-4/trainer")
+        (fleet / host / "task.py").is_file() for host in ("server/public", "vehicle-4/trainer")
     )
     assert not any(
         str(tmp_path).encode() in f.read_bytes() for f in fleet.rglob("*.*") if f.is_file()
@@ -275,8 +277,8 @@ import sojourn.client.app, sojourn.server.app
 assert "torch" not in sys.modules
 import sojourn.cli, sojourn.deploy.compose
 from sojourn.deploy.trainer import Trainer
-box = pathlib.Path(sys.argv[1])
-Trainer(box / "trainer", box / "vault/node.vault")
+host = pathlib.Path(sys.argv[1])
+Trainer(host / "trainer", host / "vault/node.vault")
 """
     absent = "sumo sumolib traci ray duckdb pyarrow pyproj matplotlib numba pettingzoo gymnasium"
     subprocess.run([sys.executable, "-c", code, fleet / "vehicle-0", *absent.split()], check=True)
