@@ -2,24 +2,26 @@
 
 import contextlib
 import csv
-import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from typer.testing import CliRunner
+
+from sojourn.cli import app
 from sojourn.config import settings
 from sojourn.deploy.beacons import Overview
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import FileVault
 from tests.deploy.engine import Engine
-from tests.processes import environment
 
 DEMO = Path(__file__).parents[2] / "docker/demo.toml"
 
 
-def deploy(*arguments):
-    command = ["sojourn", "deploy", *map(str, arguments)]
-    return subprocess.check_output(command, env=environment(), text=True)
+def deploy(*arguments, status=0):
+    result = CliRunner().invoke(app, ["deploy", *map(str, arguments)])
+    assert result.exit_code == status, result.output
+    return result.output
 
 
 @dataclass

@@ -55,7 +55,7 @@ def faulty(fleet):
     assert all(fleet.spent(vehicle) >= spent[vehicle] for vehicle in VEHICLES)
 
 
-def turns(fleet, since=0):
+def attempts(fleet, since=0):
     return [row for row in fleet.table("attempts", "long") if int(row["round"]) > since]
 
 
@@ -64,7 +64,7 @@ def wait_for_delivery(fleet, vehicle=None, rounds_from_now=1):
     fleet.wait_for(
         lambda: any(
             row["outcome"] == "delivered" and vehicle in (None, int(row["vehicle"]))
-            for row in turns(fleet, since)
+            for row in attempts(fleet, since)
         )
     )
 
@@ -77,7 +77,7 @@ def wait_until_it_has_paid(fleet, vehicle):
 
 
 def outcomes(fleet, number):
-    rows = [row for row in turns(fleet) if int(row["round"]) == number]
+    rows = [row for row in attempts(fleet) if int(row["round"]) == number]
     return {int(row["vehicle"]): row["outcome"] == "delivered" for row in rows}
 
 
@@ -125,7 +125,7 @@ def test_an_unregistered_node_is_refused(fleet):
     assert refused.returncode and "Failed to initialize the connection" in refused.stderr
 
 
-def test_a_bundle_reaches_neither_data_nor_keys(fleet):
+def test_the_servers_app_reaches_neither_data_nor_keys(fleet):
     (fleet.folder / "vehicle-0/data/secret.csv").write_text("home")
     shutil.chown(fleet.folder / "vehicle-0/data/secret.csv", 10001)
     search = [
@@ -171,9 +171,9 @@ def test_a_vehicle_that_is_cut_off_costs_only_its_update(faulty):
 
 def test_a_killed_vehicle_and_a_killed_helper_come_back_by_themselves(faulty):
     number = wait_until_it_has_paid(faulty, 3)
-    for box in ("vehicle-3", "helper-0"):  # together, since the SuperLink makes each wait a minute
+    for host in ("vehicle-3", "helper-0"):  # together, since the SuperLink makes each wait a minute
         for name in ("supernode", "trainer"):
-            faulty.engine.kill(f"{box}-{name}")
+            faulty.engine.kill(f"{host}-{name}")
     wait_for_delivery(faulty, 3)
     assert outcomes(faulty, number) == {0: True, 1: True, 2: True, 3: False}
 
@@ -198,7 +198,7 @@ def test_a_revoked_vehicle_is_shut_out(faulty):
     faulty.wait_for(lambda: faulty.engine.log("desk").count("Starting the run") == 4)
     since = len(faulty.table("rounds", "long"))
     wait_for_delivery(faulty)
-    assert "1" not in {row["vehicle"] for row in turns(faulty, since)}
+    assert "1" not in {row["vehicle"] for row in attempts(faulty, since)}
     assert "403" in faulty.engine.log("vehicle-1-trainer")
     faulty.wait_for(lambda: "Failed to initialize" in faulty.engine.log("vehicle-1-supernode"))
 

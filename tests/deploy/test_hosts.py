@@ -13,9 +13,7 @@ import torch
 from fastapi.testclient import TestClient
 from flwr.app import ConfigRecord, RecordDict
 from sumolib.miscutils import getFreeSocketPort
-from typer.testing import CliRunner
 
-from sojourn.cli import app
 from sojourn.config import flower_app, settings
 from sojourn.deploy import positions, registry
 from sojourn.deploy.beacons import SIGNED_AS, Beacon, Fix
@@ -32,15 +30,10 @@ from sojourn.protocol.weighting import Weighting
 from sojourn.protocol.weights import Layout
 from sojourn.tasks.prepared import to_arrays
 from tests.deploy import engine
+from tests.deploy.fleet import deploy
 from tests.processes import serving
 
 SETTINGS = ["--set=secure-aggregation.min-cohort=3", "--set=train.epochs=1", "--set=fleet.size=100"]
-
-
-def deploy(*arguments, status=0):
-    result = CliRunner().invoke(app, ["deploy", *map(str, arguments)])
-    assert result.exit_code == status, result.output
-    return result.output
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,8 @@ from sojourn.privacy import keys
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import FileVault
 from sojourn.protocol import records
-from tests.deploy.test_hosts import deploy, local_update, spent, trainer_of
+from tests.deploy.fleet import deploy
+from tests.deploy.test_hosts import local_update, spent, trainer_of
 
 STORED = Path(__file__).parent / "stored/format-1"
 NO_PROTECTION = "no protection from the operator"
