@@ -249,7 +249,7 @@ def test_sumos_own_fcd_in_every_form(tmp_path, suffix, geo):
 @given(st.lists(st.tuples(st.floats(0.01, 300), st.floats(-900, 900)), min_size=1, max_size=20))
 def test_resampled_traffic_is_never_too_fast_and_never_crosses_a_gap(hops):
     time_s, x = np.cumsum(hops, axis=0).T
-    rules = cleaning.Rules(start_s=0, step_s=1, longest_gap_s=120, fastest_mps=70)
+    rules = cleaning.Rules(start_s=0, step_s=1, max_gap_s=120, max_speed_mps=70)
     found, motion = cleaning.resample(time_s, np.column_stack([x, 0 * x]), rules)
     assert (np.diff(found) > 0).all()
     assert (np.abs(motion[:, 2]) <= 70.1).all()
