@@ -83,8 +83,7 @@ def init(
 ) -> None:
     """Write keys, certificates and a folder for each host.
 
-    Without --server, everything runs on this machine from one compose file, and SUMO moves the
-    vehicles.
+    Without --server, it all runs on this machine, and SUMO moves the vehicles.
     """
     with plain_errors():
         config = configuration(file, pairs)
@@ -181,7 +180,7 @@ def revoke(
     folder: FleetFolder,
     vehicle: Annotated[str, typer.Argument(help="Name the vehicle, as vehicle-2.")],
 ) -> None:
-    """Shut a vehicle out of the fleet for good."""
+    """Shut a vehicle, such as vehicle-2, out of the fleet for good."""
     with _changing(folder) as deployment:
         deployment.revoke(vehicle, "vehicle")
 
@@ -192,7 +191,7 @@ def replace_helper(
     helper: Annotated[str, typer.Argument(help="Name the helper, as helper-1.")],
     request: RequestFile = None,
 ) -> None:
-    """Revoke a helper, and put a new one in its place."""
+    """Revoke a helper, such as helper-1, and put a new one in its place."""
     with _changing(folder) as deployment:
         deployment.revoke(helper, "helper")
         typer.echo(f"Added {deployment.add('helper', request)}.")

@@ -162,7 +162,10 @@ def traffic(
     pairs: Pairs = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Show a traffic source's vehicles, extent, coverage and sojourn times."""
+    """Show a traffic source's vehicles, extent, coverage and sojourn times.
+
+    SOURCE is grid, highway, a file or a folder.
+    """
     with plain_errors():
         config = configuration(None, pairs, {"traffic.source": source})
         from sojourn.simulation.placement import survey

@@ -28,10 +28,10 @@ class Section(BaseModel):
 
 
 class EarlyStoppingSettings(Section):
-    patience: int = Field(0, ge=0)
+    patience: int = Field(default=0, ge=0)
     """The run stops after this many rounds without a better validation loss. With 0, it never stops
     early."""
-    min_improvement: float = Field(0.0, ge=0)
+    min_improvement: float = Field(default=0.0, ge=0)
     """A fall in the validation loss that is smaller than this (φ) does not count as better."""
 
 
@@ -46,7 +46,7 @@ class TaskSettings(Section):
     ] = "balanced"
     """The task `emnist` uses this split: `balanced`, `byclass`, `bymerge`, `letters`, `digits` or
     `mnist`."""
-    image_size: int = Field(32, ge=1, le=512)
+    image_size: int = Field(default=32, ge=1, le=512)
     """The images of a folder are scaled to squares with this many pixels a side."""
     model: Annotated[
         Literal["lenet", "cnn", "resnet18", "gabor", "mlp", "linear", "sac", "drqn"] | None, AnyCase
@@ -57,31 +57,31 @@ class TaskSettings(Section):
     partition: Annotated[Literal["dirichlet", "iid"], AnyCase] = "dirichlet"
     """The training data is shared out among the vehicles unevenly (`dirichlet`) or evenly
     (`iid`)."""
-    dirichlet_alpha: float = Field(0.5, gt=0)
+    dirichlet_alpha: float = Field(default=0.5, gt=0)
     """The lower this concentration is, the more the vehicles differ in their amount of data and in
     their labels."""
-    validation: float = Field(0.05, ge=0, lt=1)
+    validation: float = Field(default=0.05, ge=0, lt=1)
     """The server keeps this share of the training data as validation data."""
 
 
 class FleetSettings(Section):
-    size: int = Field(100, ge=1, le=1_000_000)
+    size: int = Field(default=100, ge=1, le=1_000_000)
     """The fleet has this many vehicles that hold data. Auto is 100, or as many as your own task
     has."""
-    sample_ms: float = Field(7.0, gt=0)
+    sample_ms: float = Field(default=7.0, gt=0)
     """The median vehicle needs this many milliseconds to train LeNet on one sample."""
-    compute_w: float = Field(10.0, ge=0)
+    compute_w: float = Field(default=10.0, ge=0)
     """A vehicle draws this many watts while it trains."""
-    private_slowdown: float = Field(2.0, ge=1)
+    private_slowdown: float = Field(default=2.0, ge=1)
     """A DP-SGD step takes this many times as long as a plain step."""
-    assumed_examples: int = Field(600, ge=1)
+    assumed_examples: int = Field(default=600, ge=1)
     """When `MobileGrid` runs your own Flower app, a node whose replies do not give its data size is
     timed as if it had this many examples."""
-    declared_examples: int | None = Field(None, ge=1)
+    declared_examples: int | None = Field(default=None, ge=1)
     """Under DP, each vehicle announces this many examples in place of its true number. In a
     simulation, auto is the fleet's mean with noise added, or with `privacy.seeded` each vehicle's
     true number."""
-    sample_sigma: float = Field(0.8, ge=0, le=5)
+    sample_sigma: float = Field(default=0.8, ge=0, le=5)
     """The time for one sample varies from vehicle to vehicle, log-normally with this σ."""
 
 
@@ -91,17 +91,17 @@ class TrafficSettings(Section):
     running SUMO at `traci://HOST:PORT`."""
     columns: str = ""
     """This names the columns of a table that has no header, as in `id,time,lon,lat`."""
-    duration: float | None = Field(None, gt=0)
+    duration: float | None = Field(default=None, gt=0)
     """Only this many seconds from the start of the traffic are used. Auto uses all of it."""
-    density: float | None = Field(None, ge=0.1, le=120)
+    density: float | None = Field(default=None, ge=0.1, le=120)
     """Generated traffic has this many vehicles per km and lane. Auto is 20 on `highway`, 7 on
     `grid` and 3 on a map."""
-    speed_mps: float | None = Field(None, ge=1, le=60)
+    speed_mps: float | None = Field(default=None, ge=1, le=60)
     """This is the speed on `highway` and the speed limit on `grid`, in m/s. Auto is 30 on `highway`
     and 13.9 on `grid`."""
-    length_m: float | None = Field(None, ge=200, le=100_000)
+    length_m: float | None = Field(default=None, ge=200, le=100_000)
     """The road of `highway` is this many metres long. Auto is 1000."""
-    tempo: float = Field(1.0, ge=0.1, le=10)
+    tempo: float = Field(default=1.0, ge=0.1, le=10)
     """The traffic plays this many times as fast as it was recorded or simulated."""
     live: bool = False
     """If true, SUMO is stepped over TraCI during the run, and the traffic cache is not used."""
@@ -110,13 +110,13 @@ class TrafficSettings(Section):
 
 
 class RoadsideSettings(Section):
-    units: int = Field(1, ge=1, le=256)
+    units: int = Field(default=1, ge=1, le=256)
     """This many roadside units (RSUs) are placed where the traffic is densest."""
     positions: str = ""
     """This places the RSUs by hand, as `x,y; x,y` in the traffic's coordinates, in metres."""
     table: str = ""
     """This file lists the RSUs' positions, in columns `x` and `y`, or `lon` and `lat`."""
-    radius_m: float = Field(300.0, gt=0)
+    radius_m: float = Field(default=300.0, gt=0)
     """An RSU covers the vehicles within this many metres."""
 
     @model_validator(mode="after")
@@ -132,37 +132,37 @@ class RadioSettings(Section):
     channel: Annotated[str, NameInAnyCase] = "umi"
     """The path loss model is `umi`, the street canyon of 3GPP TR 38.901; `mr-vfl`, from Table I of
     the MR-VFL paper; or your own as `module:Class`."""
-    carrier_ghz: float = Field(5.9, ge=0.5, le=100)
+    carrier_ghz: float = Field(default=5.9, ge=0.5, le=100)
     """The carrier has this frequency, in GHz."""
-    bandwidth_mhz: float = Field(50.0, gt=0)
+    bandwidth_mhz: float = Field(default=50.0, gt=0)
     """Each RSU has a band of this many MHz, which uploads and downloads share."""
-    unit_dbm: float = Field(30.0, ge=-50, le=100)
+    unit_dbm: float = Field(default=30.0, ge=-50, le=100)
     """An RSU transmits with this power, in dBm."""
-    vehicle_min_mhz: float = Field(10.0, gt=0)
+    vehicle_min_mhz: float = Field(default=10.0, gt=0)
     """Each vehicle's radio has a random bandwidth of at least this many MHz."""
-    vehicle_max_mhz: float = Field(30.0, gt=0)
+    vehicle_max_mhz: float = Field(default=30.0, gt=0)
     """Each vehicle's radio has a random bandwidth of at most this many MHz."""
-    vehicle_min_dbm: float = Field(23.0, ge=-50, le=100)
+    vehicle_min_dbm: float = Field(default=23.0, ge=-50, le=100)
     """Each vehicle's radio has a random transmit power of at least this many dBm."""
-    vehicle_max_dbm: float = Field(30.0, ge=-50, le=100)
+    vehicle_max_dbm: float = Field(default=30.0, ge=-50, le=100)
     """Each vehicle's radio has a random transmit power of at most this many dBm."""
     shadowing: bool = True
     """If true, links suffer shadowing and blocked lines of sight, which are fixed to places on the
     map."""
     fading: bool = True
     """If true, links suffer Rician or Rayleigh fading, which is drawn anew every 100 ms."""
-    packet_loss: float = Field(0.01, ge=0, lt=1)
+    packet_loss: float = Field(default=0.01, ge=0, lt=1)
     """This share of the packets is lost and sent again."""
-    passing_activity: float = Field(0.05, ge=0, le=1)
+    passing_activity: float = Field(default=0.05, ge=0, le=1)
     """In any one second, a vehicle that is not part of the fleet uses the channel with this
     probability."""
-    overhead_s: float = Field(0.2, ge=0)
+    overhead_s: float = Field(default=0.2, ge=0)
     """Each message takes this many seconds on top of its transfer."""
-    handover_s: float = Field(0.05, ge=0)
+    handover_s: float = Field(default=0.05, ge=0)
     """A transfer pauses for this many seconds when its vehicle is handed over to another RSU."""
     access: Annotated[Literal["ofdma", "noma"], AnyCase] = "ofdma"
     """Uploads share the band by orthogonal (`ofdma`) or non-orthogonal (`noma`) multiple access."""
-    sub_channels: int = Field(5, ge=1, le=256)
+    sub_channels: int = Field(default=5, ge=1, le=256)
     """Under NOMA, and in the radio task, the band is divided into this many sub-channels."""
     policy: str = ""
     """This `policy.safetensors`, from a run of the radio task, allocates the NOMA uploads. If it is
@@ -191,39 +191,39 @@ class EdgeSettings(Section):
     shared: Annotated[Literal["all", "offsets"] | None, AnyCase] = None
     """The RSUs federate `all` of their weights, or only three `offsets` of the policy's choices.
     Auto is `offsets` under DP, and `all` without."""
-    episodes: int = Field(4, ge=1, le=1024)
+    episodes: int = Field(default=4, ge=1, le=1024)
     """In each round, an RSU plays this many episodes of 2.5 s."""
-    replay: int = Field(32, ge=1, le=4096)
+    replay: int = Field(default=32, ge=1, le=4096)
     """An RSU keeps this many episodes in its replay buffer."""
-    updates: int = Field(25, ge=1)
+    updates: int = Field(default=25, ge=1)
     """In each round, an RSU takes this many gradient steps."""
-    interference_price: float = Field(1.3, ge=0)
+    interference_price: float = Field(default=1.3, ge=0)
     """While it learns, an agent pays this price for interfering with other cells. The reported
     reward leaves it out."""
-    throughput_weight: float = Field(1.0, ge=0)
+    throughput_weight: float = Field(default=1.0, ge=0)
     """Throughput has this weight in the radio task's reward."""
-    latency_weight: float = Field(1.0, ge=0)
+    latency_weight: float = Field(default=1.0, ge=0)
     """Latency has this weight in the radio task's reward."""
-    energy_weight: float = Field(1.0, ge=0)
+    energy_weight: float = Field(default=1.0, ge=0)
     """Energy has this weight in the radio task's reward."""
-    fairness_weight: float = Field(0.5, ge=0)
+    fairness_weight: float = Field(default=0.5, ge=0)
     """Jain's fairness index has this weight in the radio task's reward."""
 
 
 class RoundSettings(Section):
-    vehicles: int = Field(20, ge=1)
+    vehicles: int = Field(default=20, ge=1)
     """A round closes on this many updates, once the cohort has grown to its full size."""
-    deadline: float | None = Field(30.0, gt=0)
+    deadline: float | None = Field(default=30.0, gt=0)
     """After this many seconds, a round closes with the updates that it has. Auto fits the deadline
     to the task and the radio, and is 30 for a strategy that takes only finished work."""
     growth: Annotated[Literal["sigmoid", "linear", "constant"], AnyCase] = "sigmoid"
     """The cohort grows to `round.vehicles` along a `sigmoid` or a `linear` curve, or is
     `constant`."""
-    first_vehicles: int | None = Field(None, ge=1)
+    first_vehicles: int | None = Field(default=None, ge=1)
     """A growing cohort starts from this many vehicles. Auto is half of `round.vehicles`."""
-    growth_slope: float | None = Field(None, gt=0)
+    growth_slope: float | None = Field(default=None, gt=0)
     """The sigmoid growth has this slope (κ1). Auto is 10 / `rounds`."""
-    growth_midpoint: float | None = Field(None, ge=0)
+    growth_midpoint: float | None = Field(default=None, ge=0)
     """The sigmoid growth is halfway in this round (κ2). Auto is `rounds` / 3."""
 
     @model_validator(mode="after")
@@ -234,18 +234,18 @@ class RoundSettings(Section):
 
 
 class TrainSettings(Section):
-    epochs: int = Field(5, ge=1)
+    epochs: int = Field(default=5, ge=1)
     """In a local update, a vehicle makes this many passes over its data if it has the time."""
-    batch_size: int = Field(64, ge=1)
+    batch_size: int = Field(default=64, ge=1)
     """A batch has at most this many examples. An epoch is cut into batches of even size."""
-    learning_rate: float = Field(0.05, gt=0)
+    learning_rate: float = Field(default=0.05, gt=0)
     """Local SGD uses this learning rate. In the radio task, Adam does."""
-    momentum: float = Field(0.5, ge=0, lt=1)
+    momentum: float = Field(default=0.5, ge=0, lt=1)
     """Local SGD uses this momentum."""
     count_seen: bool = False
     """If true, an update is weighted by the examples that it was trained on, and not by all that
     its vehicle holds. It applies only without DP."""
-    logit_adjustment: float = Field(0.0, ge=0, le=2)
+    logit_adjustment: float = Field(default=0.0, ge=0, le=2)
     """A vehicle corrects its logits for its own mix of labels with this strength: 0 is not at all,
     and 1 is in full."""
 
@@ -276,9 +276,9 @@ class StrategySettings(Section):
     amplification: Annotated[Literal["scheduled", "none", "sqrt", "full"], AnyCase] = "scheduled"
     """AVFL multiplies the update of a vehicle that did 1/β of its steps by α. That is the
     scheduler's choice (`scheduled`), 1 (`none`), √β (`sqrt`) or β (`full`)."""
-    max_alpha: float = Field(8.0, ge=1)
+    max_alpha: float = Field(default=8.0, ge=1)
     """AVFL's factor α is at most this large."""
-    server_momentum: float = Field(0.0, ge=0, lt=1)
+    server_momentum: float = Field(default=0.0, ge=0, lt=1)
     """The server adds this share of the model's last change to the next one."""
 
 
@@ -295,14 +295,14 @@ class SchedulerSettings(Section):
     predictor_weights: str = ""
     """The `learned` predictor starts from the weights in this file. If it is empty, the shipped
     weights are used."""
-    timeout_s: float = Field(2.0, gt=0)
+    timeout_s: float = Field(default=2.0, gt=0)
     """A scheduler service has this many real seconds for a whole exchange."""
-    margin: float = Field(0.1, ge=0)
+    margin: float = Field(default=0.1, ge=0)
     """With this safety margin ξ, work is planned to fit the predicted sojourn time divided by 1 +
     ξ."""
-    least_steps: int = Field(1, ge=1)
+    least_steps: int = Field(default=1, ge=1)
     """A vehicle that has time for fewer local steps than this is not scheduled."""
-    fairness_limit: int = Field(3, ge=0)
+    fairness_limit: int = Field(default=3, ge=0)
     """Under `greedy`, a vehicle may be this many local updates ahead of the least used one before
     it goes to the back of the queue."""
 
@@ -310,13 +310,13 @@ class SchedulerSettings(Section):
 class PrivacySettings(Section):
     enabled: bool = True
     """If true, every vehicle trains with differential privacy (DP), by DP-SGD."""
-    epsilon: float = Field(8.0, gt=0)
+    epsilon: float = Field(default=8.0, gt=0)
     """Over a vehicle's whole life, each of its records is protected with this ε."""
-    delta: float = Field(1e-5, gt=0, lt=1)
+    delta: float = Field(default=1e-5, gt=0, lt=1)
     """The (ε, δ) guarantee has this δ."""
-    clip: float = Field(1.0, gt=0)
+    clip: float = Field(default=1.0, gt=0)
     """Each record's gradient is clipped to this norm. In the radio task, the whole update is."""
-    turns: int | None = Field(None, ge=1)
+    turns: int | None = Field(default=None, ge=1)
     """A vehicle's privacy budget is spread over this many full local updates. Auto is a little
     above its fair share of the run."""
     seeded: bool | None = None
@@ -327,35 +327,35 @@ class PrivacySettings(Section):
 class SecureAggregationSettings(Section):
     enabled: bool = True
     """If true, vehicles mask their updates, so that the server sees only sums."""
-    helpers: int = Field(2, ge=2, le=16)
+    helpers: int = Field(default=2, ge=2, le=16)
     """This many stationary nodes help to remove the masks from a sum. At least one of them must be
     honest."""
-    min_cohort: int = Field(5, ge=3)
+    min_cohort: int = Field(default=5, ge=3)
     """A sum of fewer updates than this is never unmasked."""
 
 
 class Config(Section):
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
     """This seeds the data, the fleet, the channel and generated traffic."""
-    rounds: int = Field(30, ge=1)
+    rounds: int = Field(default=30, ge=1)
     """The run lasts this many rounds."""
-    until_s: float | None = Field(None, gt=0)
+    until_s: float | None = Field(default=None, gt=0)
     """If set, the run ends at this virtual time, in seconds. `rounds` then only plans the cohort's
     growth and the privacy budget."""
-    workers: int | None = Field(None, ge=1, le=1024)
+    workers: int | None = Field(default=None, ge=1, le=1024)
     """`sojourn run` trains in this many processes. Auto is one for each core."""
-    device: Annotated[str | None, AnyCase] = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
+    device: Annotated[str | None, AnyCase] = Field(default=None, pattern=r"^(cpu|cuda(:\d+)?)$")
     """Training runs on `cpu`, `cuda` or `cuda:N`. Auto is CUDA where it is available."""
     out: str = ""
     """The results go to this run folder. If it is empty, they go to `runs/<time>`."""
-    evaluate_every: int = Field(1, ge=0)
+    evaluate_every: int = Field(default=1, ge=0)
     """The model is evaluated each time this many rounds have passed. With 0, it is evaluated only
     at the end."""
     evaluate_on: Annotated[Literal["test", "validation"], AnyCase] = "test"
     """The reported scores come from the `test` or the `validation` data. Use `validation` while you
     tune settings."""
 
-    checkpoint_every_s: float = Field(10.0, ge=0)
+    checkpoint_every_s: float = Field(default=10.0, ge=0)
     """At least this many real seconds pass between two checkpoints."""
     report: bool = True
     """If true, the run writes `report.html` when it ends."""
