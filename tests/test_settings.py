@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from scripts.generate import ROOT, generated
@@ -48,6 +50,11 @@ def test_the_flower_app_has_the_default_settings():
     assert settings.dump(settings.load(ROOT / "app")) == settings.dump(settings.load(Config()))
 
 
+def test_every_key_has_a_sentence_of_help():
+    texts = {key: field.description or "" for key, field in settings.FIELDS.items()}
+    assert [key for key, text in texts.items() if not re.fullmatch(r"(?s)[A-Z`].*\.", text)] == []
+
+
 def test_generated_files_are_current():
     for name, text in generated().items():
         assert (ROOT / name).read_text(encoding="utf-8") == text, "run: make generate"
@@ -60,6 +67,16 @@ def test_defaults_follow_the_recipe_even_after_a_first_load():
         plain = settings.load(tuned, change)
         assert (plain.train.batch_size, plain.round.deadline, plain.rounds) == (64, 30, 30)
         assert (plain.train.logit_adjustment, plain.train.learning_rate) == (0, 0.3)
+
+
+def test_a_config_knows_which_keys_its_user_gave():
+    keys = ("fleet.size", "train.learning-rate", "train.epochs", "rounds")
+    config = settings.load({"privacy.enabled": False, "fleet.size": 100, "train.epochs": "auto"})
+    assert [key for key in keys if config.is_given(key)] == ["fleet.size"]
+    assert settings.load(config, {"train.learning-rate": 0.06}).is_given("train.learning-rate")
+    assert settings.load(config.model_copy(update={"rounds": 7})).rounds == 7
+    assert Config(fleet={"size": 100}).is_given("fleet.size")
+    assert len({config, settings.load(settings.dump(config))}) == 1
 
 
 @pytest.mark.parametrize("private", [True, False])

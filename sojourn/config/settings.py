@@ -1,4 +1,4 @@
-"""A Config from dotted keys, TOML files and `--set`, and back."""
+"""Load a Config from dotted keys, TOML files and `--set`, and write it back."""
 
 import contextlib
 import difflib
@@ -63,22 +63,19 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
     chosen = anchor_paths(chosen, Path.cwd())
     try:
         implied = recipes.implied(Config.model_validate(nest(chosen)))
-        config = Config.model_validate(nest(implied | chosen))
+        implied = {key: value for key, value in implied.items() if key not in chosen}
+        return Config.model_validate(nest(implied | chosen), context=implied)
     except ValidationError as error:
         raise InputError(_explain(error)) from None
-    for key in implied.keys() - chosen:  # they stay defaults, and follow a later change
-        section, _, name = key.replace("-", "_").rpartition(".")
-        (getattr(config, section) if section else config).model_fields_set.discard(name)
-    return config
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """A TOML file of settings, or a Flower app: its folder or its pyproject.toml."""
+    """Read the settings of a TOML file, or of a Flower app's folder or pyproject.toml."""
     return {key: value for key, value in _read(path).items() if not key.startswith(_COMPARE)}
 
 
 def read_comparison(path: Path) -> dict[str, list[Any]]:
-    """What a file's table `compare` varies. A value may be a table, of several settings."""
+    """Read what a file's table `compare` varies. A value may be a table of several settings."""
     listed = {k.removeprefix(_COMPARE): v for k, v in _read(path).items() if k.startswith(_COMPARE)}
     for key, values in listed.items():
         if not (isinstance(values, list) and values):
@@ -87,7 +84,7 @@ def read_comparison(path: Path) -> dict[str, list[Any]]:
 
 
 def chosen_keys(path: Path | None) -> set[str]:
-    """The keys that a file's author chose to set. An app or a stored run lists all keys anyway."""
+    """Return the keys that a file's author chose. Apps and stored runs list all, so give none."""
     if path is None or path.is_dir() or path.name == "pyproject.toml":
         return set()
     return set() if "format" in (values := _parse(path)) else set(values)
@@ -128,7 +125,7 @@ def _migrated(values: dict[str, Any], stored_format: int) -> dict[str, Any]:
 
 
 def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
-    """`--set` arguments. Values stay text: the key's type decides how they are read."""
+    """Parse `--set` arguments. Values stay text, and each key's type then converts them."""
     values = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
@@ -148,12 +145,13 @@ def dump(config: Config) -> dict[str, Scalar]:
 
 
 def given(config: Config) -> dict[str, Any]:
-    """Only what was set."""
-    return flatten(config.model_dump(by_alias=True, exclude_unset=True))
+    """Return the settings that the user set. The others stay defaults through later changes."""
+    values = flatten(config.model_dump(by_alias=True, exclude_unset=True))
+    return {key: value for key, value in values.items() if config.is_given(key)}
 
 
 def defaults() -> dict[str, Scalar]:
-    """For a Flower app, which must leave open those that depend on other settings."""
+    """Return every key's default for a Flower app, with `auto` where it depends on other keys."""
     return dump(Config()) | dict.fromkeys(("fleet.size", *recipes.KEYS), AUTO)
 
 
@@ -178,7 +176,7 @@ def watching() -> Iterator[set[str]]:
 
 
 def defaults_for(config: Config) -> dict[str, Scalar]:
-    """What each key would be in this configuration, had it not been set."""
+    """Return the value that each key would have in this configuration if it were not set."""
     return dump(Config.model_validate(nest(recipes.implied(config))))
 
 

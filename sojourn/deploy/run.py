@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from flwr.serverapp import Grid
 
 from sojourn.client.supervised import Supervised
 from sojourn.client.workload import Workload
 from sojourn.config import Config, settings
-from sojourn.deploy.live_fleet import BEACON_S, LiveFleet, Members
+from sojourn.deploy.beacons import BEACON_S
+from sojourn.deploy.live_fleet import LiveFleet, Members
 from sojourn.errors import InputError, RunFailedError
 from sojourn.numerics import Floats, Ints
 from sojourn.privacy.keys import Roster
@@ -20,7 +22,6 @@ from sojourn.server.factory import LONGEST_S
 from sojourn.server.folder import ALIVE
 from sojourn.server.run import OnRound, Run
 from sojourn.server.summary import Summary
-from sojourn.storage.files import holding
 from sojourn.storage.state import State
 
 MESSAGE_SLACK_S = 15.0  # past the deadline, after which a node that never answered is free again
@@ -29,7 +30,7 @@ MESSAGE_SLACK_S = 15.0  # past the deadline, after which a node that never answe
 def run_deployed(config: Config, grid: Grid, registry_url: str, on_round: OnRound) -> Summary:
     if not config.out:
         raise InputError("A run on real nodes needs a folder that is kept: set out=/results/NAME.")
-    with holding(Path(config.out).parent / ALIVE):
+    with FileLock(Path(config.out).parent / ALIVE):
         if finished := Summary.of_finished(Path(config.out)):
             return finished
         members = Members(

@@ -1,14 +1,36 @@
-"""The one form that all traffic takes."""
+"""The one form that all traffic takes: frames in metres, and their place on Earth."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from functools import cache
+from typing import Any, Self
 
 import numpy as np
 
 from sojourn.numerics import Floats, Ints
-from sojourn.simulation.traffic.geography import Projection
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A map projection from longitude and latitude to a traffic source's metres."""
+
+    proj: str
+    offset_m: tuple[float, float] = (0.0, 0.0)
+
+    @classmethod
+    def around(cls, longitude: float, latitude: float) -> Self:
+        return cls(f"+proj=aeqd +lon_0={longitude:.4f} +lat_0={latitude:.4f} +ellps=WGS84")
+
+    def to_metres(self, degrees: Floats) -> Floats:
+        return np.asarray(np.column_stack(_transform(self.proj)(*degrees.T)) + self.offset_m)
+
+
+@cache
+def _transform(proj: str) -> Any:
+    import pyproj  # slow to import, and most traffic is in metres
+
+    return pyproj.Proj(proj)
 
 
 @dataclass(frozen=True)
@@ -34,7 +56,9 @@ Frames = Generator[Frame, None, None]
 
 @dataclass(frozen=True)
 class Traffic:
-    frames: Frames  # closing it ends whatever computes them
+    """An opened traffic source: a frame every `step_s` seconds, and what is known of its map."""
+
+    frames: Iterator[Frame]
     step_s: float
     endless: bool = False
     projection: Callable[[], Projection | None] = lambda: None
@@ -43,6 +67,6 @@ class Traffic:
 
 
 def trip_numbers(names: Iterable[str]) -> Ints:
-    """Numbers that depend on the name alone, and not on who else drives or when."""
+    """Number each vehicle by its name alone, whoever else drives and whenever it starts."""
     digests = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
     return np.frombuffer(digests, "<i8")

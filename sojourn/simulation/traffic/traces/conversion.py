@@ -1,26 +1,88 @@
-"""From a table of fixes to a file of frames, in bounded memory."""
+"""Convert a trace to a file of frames, once and in bounded memory, and read that file."""
 
+import contextlib
 import json
 import math
+import os
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 from pyarrow import compute, parquet
 
+from sojourn.config.keys import TrafficSettings
 from sojourn.errors import InputError, RunFailedError
 from sojourn.numerics import Floats
-from sojourn.simulation.traffic.frames import NOBODY, Frame, Frames, Traffic, trip_numbers
-from sojourn.simulation.traffic.geography import Projection
-from sojourn.simulation.traffic.traces import cleaning
-from sojourn.simulation.traffic.traces.fixes import BATCH_ROWS, Nature, load
+from sojourn.simulation.traffic import cache
+from sojourn.simulation.traffic.frames import (
+    NOBODY,
+    Frame,
+    Frames,
+    Projection,
+    Traffic,
+    trip_numbers,
+)
+from sojourn.simulation.traffic.traces import cleaning, fixes, table_reader
+from sojourn.simulation.traffic.traces.fixes import BATCH_ROWS, Nature
 
 MAX_DAYS = 400
-MIN_GAP_S, MAX_GAP_S = 120.0, 1800.0  # five of the usual intervals, within these
+MIN_GAP_S, MAX_GAP_S = 120.0, 1800.0  # a trip ends at five usual intervals, within these bounds
 _MOTION = ["x", "y", "vx", "vy"]
+
+
+def open_trace(kind: str, files: list[Path], settings: TrafficSettings, scratch: Path) -> Traffic:
+    """Return a trace's traffic from the cache, after converting it if it is not there."""
+    source = Path(settings.source)
+    reading = repr([kind, settings.columns, kind == "fcd" and settings.duration])
+    name = cache.text_hash([reading, cache.files_hash(source, files)])
+    target = cache.folder() / f"{name}.parquet"
+    if cache.is_intact(target):
+        with contextlib.suppress(OSError):  # the cache may be deleted at any time
+            return read_frames(target)
+    try:  # beside the cache, since the system's temporary folder may be in memory
+        target.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError:
+        target = scratch / target.name
+    partial = target.with_suffix(f".{os.getpid()}.partial")
+    try:
+        with fixes.scratch_database(target.parent) as database:
+            nature = _read(database, kind, source, files, settings)
+            write_frames(database, nature, source, partial)
+        cache.store(partial, target)
+    except (OSError, duckdb.IOException) as error:
+        raise InputError(f"Cannot convert {source} in {target.parent}: {error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+    return read_frames(target)
+
+
+def _read(
+    database: duckdb.DuckDBPyConnection,
+    kind: str,
+    source: Path,
+    files: list[Path],
+    settings: TrafficSettings,
+) -> Nature:
+    if kind == "table":
+        return table_reader.read_tables(database, source, files, settings.columns)
+    if kind == "gpx":
+        found = (fix for file in files for fix in fixes.gpx(file, str(file.relative_to(source))))
+        rows, nature = fixes.load_fixes(database, found), Nature(degrees=True, simulated=False)
+    elif kind == "fcd":
+        rows = fixes.load_fixes(database, fixes.fcd_xml(source, settings.duration or math.inf))
+        nature = Nature(degrees=None, simulated=True)
+    else:
+        rows = fixes.load_fixes(database, fixes.ns2(source))
+        nature = Nature(degrees=False, simulated=True, continuous=True)
+    if not rows:
+        raise InputError(f"{source} holds no vehicle's position.")
+    return nature
 
 
 def write_frames(database: DuckDBPyConnection, nature: Nature, source: Path, target: Path) -> None:
@@ -31,12 +93,12 @@ def write_frames(database: DuckDBPyConnection, nature: Nature, source: Path, tar
     counts = Counter(rows=0, repeated_rows=0, zero_fixes=0, jumps=0)
 
     def batches() -> Iterator[pa.RecordBatch]:
-        for name, fixes in _by_vehicle(database.cursor()):
-            real = fixes[:, 1:].any(axis=1) | nature.simulated | (projection is None)
-            counts.update(rows=len(fixes), zero_fixes=int((~real).sum()))
-            fixes = fixes[real]
-            fresh = np.diff(fixes[:, 0], prepend=-math.inf) > 1e-6
-            time_s, position = fixes[fresh, 0], fixes[fresh, 1:]
+        for name, rows in _by_vehicle(database.cursor()):
+            real = rows[:, 1:].any(axis=1) | nature.simulated | (projection is None)
+            counts.update(rows=len(rows), zero_fixes=int((~real).sum()))
+            rows = rows[real]
+            fresh = np.diff(rows[:, 0], prepend=-math.inf) > 1e-6
+            time_s, position = rows[fresh, 0], rows[fresh, 1:]
             position_m = projection.to_metres(position) if projection else position
             kept = cleaning.without_jumps(time_s, position_m, rules)
             counts.update(repeated_rows=int((~fresh).sum()), jumps=len(time_s) - len(kept))
@@ -45,11 +107,11 @@ def write_frames(database: DuckDBPyConnection, nature: Nature, source: Path, tar
                 trips = np.repeat(trip_numbers([name]), len(frames))
                 yield pa.record_batch([frames, trips, *motion.T], ["frame", "trip", *_MOTION])
 
-    samples = load(database, "samples", batches())
+    samples = fixes.load(database, "samples", batches())
     if not samples or counts["jumps"] > counts["rows"] / 2:
         raise InputError(
             f"Of the {counts['rows']} fixes in {source}, {counts['zero_fixes']} lie at 0,0 and "
-            f"{counts['jumps']} need over {cleaning.FASTEST_MPS:g} m/s. Are its numeric times "
+            f"{counts['jumps']} need over {cleaning.MAX_SPEED_MPS:g} m/s. Are its numeric times "
             "seconds, and is there a column that names the vehicle?"
         )
     label = {"step_s": rules.step_s, "counts": counts, "proj": projection and projection.proj}
@@ -101,7 +163,7 @@ def _by_vehicle(database: DuckDBPyConnection) -> Iterator[tuple[str, Floats]]:
 
 
 def _runs(batches: Iterator[pa.RecordBatch], key: str) -> Iterator[pa.RecordBatch]:
-    """The rows of each value of a sorted column."""
+    """Yield the rows that share each value of a sorted column."""
     held: list[pa.RecordBatch] = []
     for batch in batches:
         start = 0
@@ -154,5 +216,5 @@ def _rules(database: DuckDBPyConnection, nature: Nature, source: Path) -> cleani
     )
     usual_s = database.sql(f"SELECT median(gap) FROM ({gaps}) WHERE gap > 0").fetchall()[0][0] or 0
     return cleaning.Rules(
-        start_s, 1.0, min(max(5 * usual_s, MIN_GAP_S), MAX_GAP_S), cleaning.FASTEST_MPS
+        start_s, 1.0, min(max(5 * usual_s, MIN_GAP_S), MAX_GAP_S), cleaning.MAX_SPEED_MPS
     )

@@ -1,5 +1,9 @@
-"""The folder of each box. A node's private keys are made there, and never leave it."""
+"""Make each host's folder, and change the helpers that a node pins when its owner agrees.
 
+A node's private keys are made in its folder, and never leave it.
+"""
+
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,22 +12,22 @@ from typing import Any
 import tomli_w
 
 from sojourn.config import settings
-from sojourn.deploy import certificates, compose
+from sojourn.deploy import certificates, compose, terms
 from sojourn.deploy.beacons import Role
-from sojourn.deploy.documents import REQUEST, SETTINGS, TRAINER, Request
+from sojourn.deploy.documents import REQUEST, ROSTER, SETTINGS, TRAINER, Request, TrainerSettings
 from sojourn.deploy.positions import check_source
 from sojourn.deploy.terms import HELPERS, MIN_COHORT, Terms, choose_helpers
-from sojourn.errors import InputError
+from sojourn.errors import InputError, RefusedError
 from sojourn.privacy import keys
 from sojourn.privacy.vault import FileVault
 
 VAULT = "node.vault"
 _TRAINER_NOTE = """\
-# This box's own configuration. A run may ask for other training settings and for more privacy.
+# This node's own configuration. A run may ask for other training settings and for more privacy.
 # position: "parked", "gpsd://host.docker.internal:2947", or a feed's address.
 # declared-examples: the size of this vehicle's data, as it is made public.
 # headroom: how many times as long as on public data of that size a step may take.
-# min-cohort, helpers: the box refuses a roster with less. Masks hide nothing from an operator
+# min-cohort, helpers: the node refuses a roster with less. Masks hide nothing from an operator
 #   who made all helpers' keys; `sojourn deploy agree` shows who made them.
 # The budget is fixed for life when the trainer first starts.
 
@@ -38,7 +42,7 @@ def check_unused(folder: Path) -> None:
 def make_node(
     folder: Path, terms: Terms, role: Role, share: int, position: str, trusted: Sequence[str] = ()
 ) -> Request:
-    """`trusted` holds the fingerprints of the helpers to pin, if the owner has chosen any."""
+    """Write a node's folder with new keys. `trusted` names helpers to pin, by fingerprint."""
     check_unused(folder)
     check_source(position)
     invitation, pinned = terms.invitation, choose_helpers(terms.roster, trusted)
@@ -75,7 +79,7 @@ def make_node(
 
 
 def make_server(folder: Path, host: str, port: int, values: Mapping[str, Any]) -> str:
-    """Returns the certificate that nodes are to trust."""
+    """Write the server's folder, and return the certificate that the nodes are to trust."""
     authority, certificate, key = certificates.server_certificates([host, "127.0.0.1"])
     files = {
         "tls/server.pem": certificate,
@@ -102,5 +106,44 @@ def _lay_out(folder: Path, files: Mapping[str, bytes], *private_folders: str) ->
 
 
 def _hand_over(folder: Path) -> None:
+    """Give the folder's files to the user that the containers run as."""
     for path in folder.rglob("*"):
         os.chown(path, *compose.owner())
+
+
+class Proposal:
+    """The helpers that a node would pin under the newest roster that it has heard of."""
+
+    def __init__(self, folder: Path, trusted: Sequence[str]) -> None:
+        TrainerSettings.read(folder / "trainer" / TRAINER)  # raises unless it is a node's folder
+        self._vault = FileVault(folder / "vault" / VAULT)
+        if (copied := folder / "trainer" / ROSTER).exists():
+            with contextlib.suppress(RefusedError):  # an older one changes nothing
+                keys.note_roster(self._vault, keys.Roster.from_json(copied.read_text()))
+        if (roster := keys.newest_roster(self._vault)) is None:
+            raise InputError(
+                f"The node has heard of no roster. Start it, or copy the fleet's to {copied}."
+            )
+        self._roster, self._floor = roster, keys.floor_of(self._vault)
+        self._before = [bytes.fromhex(key) for key in self._floor.pinned]
+        self._after = terms.choose_helpers(roster, trusted)
+
+    @property
+    def changes_pins(self) -> bool:
+        return set(self._before) != set(self._after)
+
+    def describe(self) -> list[str]:
+        before, after, roster = self._before, self._after, self._roster
+        lines = [
+            f"Roster {roster.serial} has a minimum cohort of {roster.min_cohort}, and the helpers:",
+            *terms.describe_helpers(roster, before),
+        ]
+        for key in (key for key in before if key not in after):
+            gone = "" if key in roster.helpers else ", which has left the roster"
+            lines.append(f"Agreeing unpins {keys.fingerprint(key)}{gone}.")
+        lines += [f"Agreeing pins {keys.fingerprint(key)}." for key in after if key not in before]
+        lines += terms.describe_shortfall(self._floor, roster)
+        return [*lines, terms.describe_protection(roster)]
+
+    def agree(self) -> None:
+        keys.pin_helpers(self._vault, self._after)
