@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, MessageType, MetricRecord, RecordDict
 
 from sojourn.errors import BadReplyError
 
@@ -23,6 +23,10 @@ FULL_STEPS = "full-steps"
 DHM_SCORE = "dhm-score"
 LABEL_COUNTS = "label-counts"
 PERFORMANCE = "performance"
+
+
+def is_training(message: Message) -> bool:
+    return message.metadata.message_type.split(".")[0] == MessageType.TRAIN
 
 
 def of_kind(content: RecordDict, kind: type[Record]) -> dict[str, Record]:

@@ -5,14 +5,15 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from flwr.app import Array, ArrayRecord
+from flwr.app import Array, ArrayRecord, Message
 from numpy.typing import NDArray
 
 from sojourn.errors import BadReplyError
 from sojourn.protocol.flower_internals import unchecked_array
+from sojourn.protocol.records import arrays_of
 
 Vector = NDArray[np.floating[Any]]
 
@@ -101,6 +102,24 @@ class Layout:
                 values = np.rint(values)
             record[name] = pack(np.asarray(values, slot.dtype))
         return record
+
+
+@dataclass(frozen=True)
+class Received:
+    """The model as a node received it. Take it before the app runs, which may change it."""
+
+    layout: Layout
+    weights: Weights
+
+    @classmethod
+    def of(cls, message: Message, buffers: Collection[str] = ()) -> Self:
+        layout = Layout(arrays_of(message), buffers)
+        return cls(layout, layout.flatten(arrays_of(message)))
+
+    def change_in(self, reply: Message) -> Weights:
+        trained = self.layout.flatten(arrays_of(reply))
+        np.subtract(trained.parameters, self.weights.parameters, out=trained.parameters)
+        return Weights(trained.parameters, trained.statistics - self.weights.statistics)
 
 
 def _part(weights: Weights, slot: _Slot) -> Vector:
