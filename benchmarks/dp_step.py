@@ -18,7 +18,7 @@ from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import nn
 
-from sojourn.client import process
+from sojourn.client.training import prepare_process
 from sojourn.privacy.clipping import clipped_sum
 from sojourn.privacy.dpsgd import PrivateOptimizer
 from sojourn.privacy.ledger import Noise, SecureNoise, SeededNoise
@@ -76,7 +76,7 @@ def contenders(model: nn.Module, sigma: float) -> dict[tuple[str, int], tuple[nn
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    process.prepare(torch.device("cpu"), 0)
+    prepare_process(torch.device("cpu"), 0)
     print("| Model | Program | ms per step | Against Sojourn | Clipped sum differs by |")
     print("|---|---|---|---|---|")
     for name, repeats in (("lenet", 40), ("cnn", 7)):

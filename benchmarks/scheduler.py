@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from mambapy.mamba import Mamba, MambaConfig
 
-from sojourn.client import process
+from sojourn.client.training import prepare_process
 from sojourn.protocol.fleet import VehicleStatus
 from sojourn.scheduler import Offer
 from sojourn.scheduler.offer import Experience
@@ -53,7 +53,7 @@ def decide(actor: torch.nn.Module, offer: Offer) -> None:
 
 @torch.inference_mode()
 def main() -> None:
-    process.prepare(torch.device("cpu"), 0)
+    prepare_process(torch.device("cpu"), 0)
     ours = {name: encoder(Shape(name)).eval() for name in ("mamba", "lstm", "transformer")}
     mambapy, actor = Mamba(MambaConfig(d_model=64, n_layers=2)).eval(), load_actor()
     for count in SIZES:

@@ -22,7 +22,7 @@ from flwr.server.strategy import FedAvg as LegacyFedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
 from sojourn.client import SecureAggregationMod
-from sojourn.client.node import state_vault
+from sojourn.client.mods.privacy import state_vault
 from sojourn.privacy import keys
 from sojourn.privacy.vault import MemoryVault
 from sojourn.protocol.flower_internals import LocalGrid, set_message_id

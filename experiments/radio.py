@@ -24,7 +24,7 @@ import numpy as np
 from scipy.optimize import differential_evolution
 
 import sojourn
-from sojourn.client.process import prepare
+from sojourn.client.training import prepare_process
 from sojourn.config import settings
 from sojourn.lab import evaluation, radio_baselines
 from sojourn.lab.dry_run import DryRun
@@ -48,7 +48,7 @@ COLUMNS = ("reward", "throughput_mbps", "latency_ms", "energy_mj", "fairness")
 
 def load(changes):
     units = load_workload(settings.load(BASE | changes))
-    prepare(units.device, 0)
+    prepare_process(units.device, 0)
     return units, units.scenario
 
 

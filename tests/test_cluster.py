@@ -17,7 +17,7 @@ import ray
 import torch
 
 import sojourn
-from sojourn.client import gpus
+from sojourn.simulation.backends import broadcast
 
 FOLDER = {folder!r}
 
@@ -27,7 +27,7 @@ class Network(torch.nn.Linear):
         if self.training and ray.is_initialized():
             Path(FOLDER, "trained on " + ray.get_runtime_context().get_node_id()).touch()
             if ray.get_runtime_context().get_actor_id():
-                gpus.reveal()  # as in a run on CUDA, which needs a GPU
+                broadcast.reveal_gpus()  # as in a run on CUDA, which needs a GPU
                 Path(FOLDER, "saw GPUs " + os.environ["CUDA_VISIBLE_DEVICES"]).touch()
         return super().forward(inputs)
 

@@ -1,4 +1,4 @@
-"""The aid that makes any training loop stop in time, and say how far it got."""
+"""An iterator that makes any training loop stop in time, and reports how far it got."""
 
 import itertools
 import time
@@ -25,19 +25,20 @@ class LocalSteps:
     def __init__(self, message: Message) -> None:
         assignment = Assignment.of(message)
         self.done = 0
-        self._most, self._full = assignment.steps, 0
+        self._max_steps, self._full = assignment.steps, 0
         in_transit_s = max(0.0, time.time() - message.metadata.created_at)
         self._stop_s = time.monotonic() + assignment.train_s - in_transit_s
 
     def over(self, loader: Iterable[Batch], epochs: int = 1) -> Iterator[Batch]:
-        """At least one batch, and then each that should end in time."""
+        """Yield at least one batch, and then each further one that should end in time."""
         self._full = epochs * len(loader) if isinstance(loader, Sized) else 0
         began_s = time.monotonic()
         for batch in itertools.chain.from_iterable(itertools.repeat(loader, epochs)):
             self.done += 1
             yield batch
             now_s = time.monotonic()
-            if self.done >= self._most or now_s + (now_s - began_s) / self.done > self._stop_s:
+            next_ends_s = now_s + (now_s - began_s) / self.done
+            if self.done >= self._max_steps or next_ends_s > self._stop_s:
                 return
 
     @property

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import ArrayRecord, Context, Message
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from sojourn.client.mods import update_dp
+from sojourn.client.mods.privacy import UPDATE_LEDGER, UpdateDP
 from sojourn.client.workload import Workload
 from sojourn.config import Config, settings
-from sojourn.config.recipes import noise_is_secret
 from sojourn.errors import InputError
 from sojourn.numerics import Floats, stream
 from sojourn.privacy.budget import Budget
 from sojourn.protocol import records
 from sojourn.protocol.fleet import config_of
+from sojourn.protocol.weighting import HeterogeneityMeasure
 from sojourn.protocol.weights import pack, view
 from sojourn.radio.edge import SLOT_S, Seen
 from sojourn.radio.episodes import EPISODE_SLOTS, METRICS, Scenario
@@ -36,7 +36,7 @@ class RadioUnits(Workload):
     device = torch.device("cpu")  # the networks are too small for a GPU to help
     metrics = METRICS
     has_validation = True
-    ledger_name = update_dp.LEDGER
+    ledger_name = UPDATE_LEDGER
     privacy_unit = "roadside unit"
     loads_from_settings = False
 
@@ -53,7 +53,7 @@ class RadioUnits(Workload):
             self.budget = Budget.calibrate(privacy.epsilon, privacy.delta, 1.0, self._updates)
         slots = edge.episodes * EPISODE_SLOTS
         self.examples, self.full_steps = np.full(units, slots), np.ones(units, np.int64)
-        # A turn is one step, which takes as long as its episodes do.
+        # A local update is one step, which takes as long as its episodes do.
         self.step_cost = np.full(units, slots * SLOT_S / (config.fleet.sample_ms / 1000))
         self.quality = np.ones(units)
         self._bin_edges = self._even_bins()
@@ -64,9 +64,7 @@ class RadioUnits(Workload):
         kept = self.config.model_dump(by_alias=True, exclude={"traffic", "roadside", "task"})
         return settings.load(kept, {"traffic.source": "parked", "fleet.sample-sigma": 0})
 
-    def train(
-        self, message: Message, context: Context, random: np.random.Generator
-    ) -> dict[str, Any]:
+    def train(self, message: Message, context: Context, random: np.random.Generator) -> RecordDict:
         unit, stored = int(context.node_config["partition-id"]), context.state.get(_REPLAY)
         replay = None
         if isinstance(stored, ArrayRecord):
@@ -75,12 +73,12 @@ class RadioUnits(Workload):
         replay, reward = self.practise(self.agent, slice(unit, unit + 1), replay, number, random)
         arrays = {name: pack(part.numpy()) for name, part in replay._asdict().items()}
         context.state[_REPLAY] = ArrayRecord(arrays)
-        counts, _ = np.histogramdd(_binned(replay.seen.numpy()), self._bin_edges)
-        return {
-            records.EXAMPLES: int(self.examples[unit]),
-            records.LABEL_COUNTS: counts.ravel().tolist(),
-            records.PERFORMANCE: float(np.interp(reward, REWARD_RANGE, (0, 1))),
-        }
+        metrics = MetricRecord({records.EXAMPLES: int(self.examples[unit])})
+        if HeterogeneityMeasure.from_config(config_of(message)):
+            counts, _ = np.histogramdd(_binned(replay.seen.numpy()), self._bin_edges)
+            metrics[records.LABEL_COUNTS] = counts.ravel().tolist()
+            metrics[records.PERFORMANCE] = float(np.interp(reward, REWARD_RANGE, (0, 1)))
+        return RecordDict({records.METRICS: metrics})
 
     def practise(
         self,
@@ -90,7 +88,7 @@ class RadioUnits(Workload):
         server_round: int,
         random: np.random.Generator,
     ) -> tuple[Experience, float]:
-        """One round of playing, and of learning from these units' cells."""
+        """Play one round and learn from these units' cells. Return the replay and the reward."""
         config, edge, cells = self.config, self.config.edge, len(range(self.scenario.units)[units])
         fresh, reward = agent.explore(
             self.scenario, units, edge.episodes, edge.interference_price, random
@@ -104,10 +102,10 @@ class RadioUnits(Workload):
 
     def protect(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         privacy = self.config.privacy
-        mod = update_dp.UpdateDP(
+        mod = UpdateDP(
             *(privacy.epsilon, self._updates, privacy.clip, privacy.delta),
             simulated=True,
-            seed=None if noise_is_secret(self.config) else self.config.seed,
+            seed=None if self.has_secret_noise else self.config.seed,
         )
         return mod(message, context, call_next)
 
@@ -128,7 +126,7 @@ class RadioUnits(Workload):
         files.save(self.agent, folder / POLICY_FILE)
 
     def _even_bins(self) -> list[Floats]:
-        """Quartiles of the validation traffic, so that the global shares are about even."""
+        """Return the validation traffic's quartiles, so that the global shares are about even."""
         scenario = self.scenario
         played = scenario.play(Heuristic(), scenario.validation, 4, np.random.default_rng(0))
         values = _binned(played.seen)

@@ -1,46 +1,49 @@
 """A real node's ClientApp only passes messages on, to the resident trainer beside it.
 
-The server chooses what code runs in a SuperNode, so nothing there may hold data or keys.
+The server chooses what code runs in a SuperNode, so nothing there may hold data or keys. For the
+same reason a message travels as JSON and protobuf, and never as a pickle.
 """
 
 import json
 import socket
-from io import BufferedIOBase
+import struct
+from multiprocessing.connection import Client, Connection
 from typing import Any
 
 from flwr.app import Context, Message, RecordDict
-from flwr.clientapp.typing import ClientAppCallable
 
 from sojourn.protocol.flower_internals import content_from_bytes, content_to_bytes, error_reply
 
-SOCKET_SETTING = "trainer"  # of a SuperNode's own configuration
+SOCKET_SETTING = "trainer"  # in a SuperNode's own configuration
 MAX_LABEL_BYTES, MAX_CONTENT_BYTES = 1 << 20, 1 << 30
 
 
-def relay_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    if SOCKET_SETTING not in context.node_config:
-        return call_next(message, context)
+def forward(message: Message, context: Context) -> Message:
+    """Send a message to the resident trainer, and return its reply."""
     label = {"type": message.metadata.message_type, "settings": context.run_config}
     try:
-        with socket.socket(socket.AF_UNIX) as link, link.makefile("rwb") as file:
-            link.connect(str(context.node_config[SOCKET_SETTING]))
-            write(file, label, message.content)
-            label, content = read(file)
-    except (OSError, ValueError):
+        with Client(str(context.node_config[SOCKET_SETTING]), "AF_UNIX") as link:
+            write(link, label, message.content)
+            label, content = read(link)
+    except (OSError, EOFError, ValueError):
         return error_reply(message, "its trainer does not answer")
     if "error" in label:
         return error_reply(message, str(label["error"]))
     return Message(content, reply_to=message)
 
 
-def write(file: BufferedIOBase, label: dict[str, Any], content: RecordDict) -> None:
-    data = content_to_bytes(content)
-    file.write(json.dumps(label | {"bytes": len(data)}).encode() + b"\n" + data)
-    file.flush()
+def accepted(end: socket.socket, timeout_s: int) -> Connection:
+    """Return the trainer's end of a link, which gives up on a peer that stalls for this long."""
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # a Connection has no timeout itself
+        end.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", timeout_s, 0))
+    return Connection(end.dup().detach())
 
 
-def read(file: BufferedIOBase) -> tuple[dict[str, Any], RecordDict]:
-    label = json.loads(file.readline(MAX_LABEL_BYTES))
-    if not 0 <= label["bytes"] <= MAX_CONTENT_BYTES:
-        raise ValueError("the message is too large")
-    return label, content_from_bytes(file.read(label["bytes"]))
+def write(link: Connection, label: dict[str, Any], content: RecordDict) -> None:
+    link.send_bytes(json.dumps(label).encode())
+    link.send_bytes(content_to_bytes(content))
+
+
+def read(link: Connection) -> tuple[dict[str, Any], RecordDict]:
+    label = json.loads(link.recv_bytes(MAX_LABEL_BYTES))
+    return label, content_from_bytes(link.recv_bytes(MAX_CONTENT_BYTES))

@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Context, Message
+from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from sojourn.client import training
-from sojourn.client.mods.guard import privacy_guard_mod
-from sojourn.client.multiplex import is_simulated
-from sojourn.client.node import vault_of
-from sojourn.client.private_model import make_private
-from sojourn.client.workload import Workload, device_of, needs_secret_noise
+from sojourn.client.mods.privacy import is_simulated, privacy_guard_mod, vault_of
+from sojourn.client.training import Trainer
+from sojourn.client.workload import Workload, device_of
 from sojourn.config import Config, settings
+from sojourn.config.plugins import describe
 from sojourn.config.recipes import noise_is_secret
 from sojourn.errors import InputError, RefusedError
 from sojourn.numerics import Floats, Ints, stream
-from sojourn.privacy.budget import Budget, fair_updates, histogram_noise
-from sojourn.privacy.ledger import Ledger, SecureNoise, SeededNoise, noise_for, noisy_histogram
+from sojourn.privacy.budget import Budget, fair_turns, histogram_noise
+from sojourn.privacy.frozen import frozen_layers
+from sojourn.privacy.ledger import Ledger, noisy_histogram
+from sojourn.privacy.noise import SecureNoise, SeededNoise, noise_for
 from sojourn.protocol import records
 from sojourn.protocol.fleet import Assignment, config_of
 from sojourn.protocol.weighting import HeterogeneityMeasure
@@ -53,8 +53,8 @@ class Supervised(Workload):
         self.config = settings.load(config, {"fleet.size": len(self.data)})
         if noise_is_secret(config):
             self._release_counts(noised_counts)
-        self.converted = make_private(self.task) if config.privacy.enabled else []
-        self.relative_cost = models.relative_to_lenet(self.model, self.task.trial_data)
+        self.converted = _make_private(self.task) if config.privacy.enabled else []
+        self.relative_cost = cost.relative_to_lenet(self.model, self.task.trial_data)
         inputs, targets = self.task.test.batch(np.arange(4) % len(self.task.test))
         fuse = self.device.type == "cpu" and not config.privacy.enabled
         optimise_convolutions(
@@ -104,10 +104,11 @@ class Supervised(Workload):
 
     def _budget(self) -> Budget:
         config, privacy = self.config, self.config.privacy
-        turns = privacy.turns or fair_updates(
-            config.rounds, config.round.vehicles, config.fleet.size
+        fair = fair_turns(config.rounds, config.round.vehicles, config.fleet.size)
+        steps, rate = (
+            (privacy.turns or fair) * int(self.full_steps[0]),
+            1 / int(self.epoch_steps[0]),
         )
-        steps, rate = turns * int(self.full_steps[0]), 1 / int(self.epoch_steps[0])
         has_histogram = bool(self.task.classes) or self.noised_counts is not None
         return Budget.calibrate(privacy.epsilon, privacy.delta, rate, steps, has_histogram)
 
@@ -139,45 +140,50 @@ class Supervised(Workload):
     def protect(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         return privacy_guard_mod(message, context, call_next)
 
-    def train(
-        self, message: Message, context: Context, random: np.random.Generator
-    ) -> dict[str, Any]:
-        vehicle, simulated = int(context.node_config["partition-id"]), is_simulated(context)
-        steps = min(Assignment.of(message).steps, int(self.full_steps[vehicle]))
-        turn = training.Turn(
-            self, self.data[vehicle], config_of(message).get(records.PROXIMAL_MU, 0.0)
+    def train(self, message: Message, context: Context, random: np.random.Generator) -> RecordDict:
+        vehicle, assignment = int(context.node_config["partition-id"]), Assignment.of(message)
+        steps, data = min(assignment.steps, int(self.full_steps[vehicle])), self.data[vehicle]
+        trainer = Trainer(
+            *(self, data, steps, random),
+            vehicle=vehicle,
+            received=message.content,
+            proximal_mu=config_of(message).get(records.PROXIMAL_MU, 0.0),
         )
-        ledger, metrics, asked = None, dict[str, Any](), self.config.privacy
-        if asked.enabled or not simulated:
-            ledger = Ledger(vault_of(context, or_state=simulated))
-            account = ledger.account()
-            budget = account.budget
-            if not asked.enabled or asked.epsilon > budget.epsilon or asked.delta > budget.delta:
-                raise RefusedError("the run asks for less privacy than the node's ledger allows")
+        ledger, asked = self._ledger(context), self.config.privacy
         with self._logits_adjusted(vehicle, ledger):
             if ledger:
-                cap = account.steps_within(asked.epsilon, asked.delta)
-                seeded = None if needs_secret_noise(self.config, context) else random
-                most_s = Assignment.of(message).train_s
-                steps = turn.train_privately(steps, ledger, cap, seeded, most_s)
-                metrics[records.EXAMPLES] = account.examples
+                account = ledger.account()
+                cap = account.budget.steps_within(asked.epsilon, asked.delta)
+                seeded = random if is_simulated(context) and not self.has_secret_noise else None
+                steps = trainer.train_privately(ledger, cap, seeded, assignment.train_s)
+                examples = account.examples
             else:
-                metrics[records.LOSS] = turn.train(steps, int(self.epoch_steps[vehicle]), random)
-                epochs = (
-                    steps / int(self.epoch_steps[vehicle]) if self.config.train.count_seen else 1
-                )
-                metrics[records.EXAMPLES] = math.ceil(min(epochs, 1) * len(self.data[vehicle]))
-        metrics[records.STEPS] = steps
+                trainer.train()
+                epochs = steps / int(self.epoch_steps[vehicle])
+                share = min(epochs, 1) if self.config.train.count_seen else 1
+                examples = math.ceil(share * len(data))
+        metrics = {records.EXAMPLES: examples, records.STEPS: steps} | trainer.metrics
         if HeterogeneityMeasure.from_config(config_of(message)):
             metrics |= self._dhm_terms(vehicle, ledger)
-        return metrics
+        return RecordDict({records.METRICS: MetricRecord(metrics), **trainer.reply})
+
+    def _ledger(self, context: Context) -> Ledger | None:
+        """Return the ledger that pays for a private update. A real node makes no other kind."""
+        asked, simulated = self.config.privacy, is_simulated(context)
+        if simulated and not asked.enabled:
+            return None
+        ledger = Ledger(vault_of(context, or_state=simulated))
+        budget = ledger.account().budget
+        if not asked.enabled or asked.epsilon > budget.epsilon or asked.delta > budget.delta:
+            raise RefusedError("the run asks for less privacy than the node's ledger allows")
+        return ledger
 
     @property
     def can_adjust_logits(self) -> bool:
         return bool(self.task.classes) and self.task.loss is torch.nn.functional.cross_entropy
 
     def _logits_adjusted(self, vehicle: int, ledger: Ledger | None) -> AbstractContextManager[Any]:
-        """Menon et al., 2021: with its own prior added in, a vehicle learns only the rest."""
+        """Add the vehicle's label prior to the logits, so it is not learned (Menon et al. 2021)."""
         strength, task = self.config.train.logit_adjustment, self.task
         if not (strength and self.can_adjust_logits):
             return nullcontext()
@@ -186,16 +192,16 @@ class Supervised(Workload):
         return self.model.register_forward_hook(lambda _, __, logits: logits + offsets)
 
     def _own_counts(self, vehicle: int, ledger: Ledger | None) -> Floats:
-        """Under DP, the histogram that was noised and paid for once."""
+        """Return the vehicle's label counts, which under DP were noised and paid for once."""
         counts: Any = self.task.label_counts
         if ledger is None:
             return np.asarray(counts[vehicle], float)
-        is_secret = ledger.vault.durable or noise_is_secret(self.config)
+        is_secret = ledger.vault.durable or self.has_secret_noise
         seeded = None if is_secret else self.histogram_stream(vehicle)
         return np.array(ledger.histogram(lambda: counts[vehicle], noise_for(ledger.vault, seeded)))
 
     def _dhm_terms(self, vehicle: int, ledger: Ledger | None) -> dict[str, Any]:
-        """From a noised histogram and public data, so that the score costs no more privacy."""
+        """Return DHM's terms. They use noised counts and public data, and so cost no privacy."""
         task, terms = self.task, dict[str, Any]()
         if task.classes:
             terms[records.LABEL_COUNTS] = self._own_counts(vehicle, ledger).tolist()
@@ -207,3 +213,24 @@ class Supervised(Workload):
     def histogram_stream(self, vehicle: int) -> np.random.Generator:
         """Beacon and ledger both draw from this, so that a histogram is released only once."""
         return stream(self.config.seed, "histogram", vehicle)
+
+
+def _make_private(task: PreparedTask) -> list[str]:
+    """Convert the model for DP-SGD, choose how it is clipped, and return what was replaced."""
+    from sojourn.privacy import conversion, verification  # Opacus takes a second to import
+
+    rows = np.linspace(0, len(task.test) - 1, conversion.DUMMY_ROWS).astype(np.int64)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # every process must choose alike
+            task.start_training()
+            converted = conversion.convert(task.model)
+            task.frozen = frozen_layers(task.model)
+            task.method = verification.choose_method(task.model, task.loss, *task.test.batch(rows))
+    except Exception as error:
+        cause = str(error) if isinstance(error, RefusedError) else describe(error)
+        raise InputError(
+            f"DP-SGD cannot train this task ({cause}). "
+            "Change its model or its loss, or set privacy.enabled=false."
+        ) from error
+    return converted

@@ -1,91 +1,208 @@
-"""Local SGD, counted in steps."""
+"""A vehicle's local update: its random streams, the trainer, and the trainer's optimizer."""
 
+import ctypes
 import itertools
+import platform
+import random as global_random
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from torch import Tensor
+from torch.optim.sgd import sgd
 
-from sojourn.client.sgd import SGD
-from sojourn.numerics import Ints
+from sojourn.client.mods.privacy import is_simulated
+from sojourn.numerics import Ints, stream
 from sojourn.privacy.ledger import Ledger
-from sojourn.privacy.torch_models import unfuse_where_wrong
-from sojourn.tasks.task import Examples
+from sojourn.privacy.precision import can_fuse_sgd, unfuse_where_wrong
+from sojourn.protocol import records
+from sojourn.protocol.fleet import config_of
+from sojourn.tasks.examples import Examples
+from sojourn.tasks.state import load_arrays, to_arrays
 
 if TYPE_CHECKING:
     from sojourn.client.supervised import Supervised
+    from sojourn.client.workload import Workload
+
+UPDATE_COUNT = "turns"  # the record of a node's state that counts its local updates
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def local_update(workload: "Workload", message: Message, context: Context) -> Message:
+    """Train the message's model on one node, whatever its task, and return the reply."""
+    node = int(context.node_config["partition-id"])
+    number, server_round = update_number(message, context), _round_of(message)
+    context.state[UPDATE_COUNT] = ConfigRecord({"count": number, "round": server_round})
+    random = stream(workload.config.seed, "training", node, number)
+    if workload.has_secret_noise or not is_simulated(context):
+        # With known dropout or augmentation, one more record would shift every other's draw.
+        random = np.random.default_rng()
+        np.random.seed()  # noqa: NPY002
+        global_random.seed()
+    prepare_process(workload.device, int(random.integers(2**32)))
+    load_arrays(workload.model, records.arrays_of(message))
+    others = workload.train(message, context, random)
+    content = RecordDict({records.ARRAYS: to_arrays(workload.model), **others})
+    return Message(content, reply_to=message)
+
+
+def update_number(message: Message, context: Context) -> int:
+    """Count a node's updates from 1. A repeated one keeps its number, so it comes out the same."""
+    last: Any = context.state.get(UPDATE_COUNT, {"count": 0})
+    return int(last["count"]) + (not is_repeated(message, context))
+
+
+def is_repeated(message: Message, context: Context) -> bool:
+    """Whether the server asks again for the node's latest update, as a masked round may."""
+    last: Any = context.state.get(UPDATE_COUNT, {})
+    return records.REPEATED in config_of(message) and last.get("round") == _round_of(message)
+
+
+def _round_of(message: Message) -> int:
+    return int(config_of(message).get(records.SERVER_ROUND, 0))
+
+
+class Trainer:
+    """Makes one local update by SGD, on `model` in place. `client.trainer` names a subclass.
+
+    A new trainer is made for each update, so what is to last belongs in `state`.
+    """
+
+    def __init__(
+        self,
+        workload: "Supervised",
+        data: Examples,
+        steps: int,
+        random: np.random.Generator,
+        *,
+        vehicle: int = 0,
+        received: RecordDict | None = None,
+        state: dict[str, Any] | None = None,
+        proximal_mu: float = 0.0,
+    ) -> None:
+        workload.task.start_training()
+        workload.task.move_measures(workload.device)
+        self.model, self.loss, self.device = workload.model, workload.task.loss, workload.device
+        self.parameters = [p for p in self.model.parameters() if p.requires_grad]
+        self.config, self.vehicle, self.steps, self.random = workload.config, vehicle, steps, random
+        self.received = received or RecordDict()  # all records of the server's message
+        self.state = {} if state is None else state  # arrays that stay with the vehicle
+        self.reply = RecordDict()  # further records to send beside the model
+        self.metrics: dict[str, Any] = {}
+        self._task, self._data = workload.task, data
+        self._epoch_steps = int(workload.epoch_steps[vehicle])
+        self._proximal_mu = proximal_mu
+        self._anchors = [p.detach().clone() for p in self.parameters] if proximal_mu else []
+        self.zero_gradients()  # the model last served another vehicle
+
+    def train(self) -> None:
+        """Take one step of the optimizer for each batch, and report the mean loss."""
+        optimizer, total_loss = self.make_optimizer(), torch.zeros((), device=self.device)
+        for inputs, targets in self.batches():
+            self.zero_gradients()
+            loss = self.loss(self.model(inputs), targets)
+            loss.backward()
+            self.correct_gradients()
+            optimizer.step()
+            total_loss += loss.detach()
+        self.metrics[records.LOSS] = total_loss.item() / self.steps
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the inputs and targets of `steps` batches of the vehicle's data, on `device`."""
+        rows = even_batches(len(self._data), self._epoch_steps, self.random)
+        return (self._data.batch(each, self.device) for each in itertools.islice(rows, self.steps))
+
+    def make_optimizer(self) -> Any:
+        """Return the task's own optimizer, or else SGD as the `train` settings say."""
+        optimizer = self._optimizer(SGD)
+        unfuse_where_wrong(optimizer)
+        return optimizer
+
+    def correct_gradients(self) -> None:
+        """Change the gradients before a step. This adds FedProx's term, if the server asks."""
+        for parameter, anchor in zip(self.parameters, self._anchors, strict=False):
+            if parameter.grad is not None:
+                parameter.grad.add_(parameter.detach() - anchor, alpha=self._proximal_mu)
+
+    def zero_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def train_privately(
+        self, ledger: Ledger, cap: int, seeded: np.random.Generator | None, timeout_s: float
+    ) -> int:
+        """Train by DP-SGD in place of `train`, and return the steps that the ledger granted."""
+        from sojourn.privacy.dpsgd import train_privately  # Opacus takes a second to import
+
+        optimizer = self._optimizer(partial(torch.optim.SGD, fused=True))  # Opacus wraps only these
+        batches = partial(self._data.batch, device=self.device)
+        return train_privately(
+            *(self.model, optimizer, self.loss, batches, len(self._data), ledger, self.steps),
+            clip=self.config.privacy.clip,
+            cap=cap,
+            seeded=seeded,
+            most_s=timeout_s,
+            before_step=self.correct_gradients,
+            method=self._task.method,
+        )
+
+    def _optimizer(self, usual: Callable[..., Any]) -> Any:
+        if own := self._task.optimizer:
+            return own(self.parameters)
+        return usual(self.parameters, self.config.train.learning_rate, self.config.train.momentum)
 
 
 def even_batches(examples: int, epoch_steps: int, random: np.random.Generator) -> Iterator[Ints]:
-    """Shuffled epochs without end. Even batches make every step take the same time."""
+    """Yield the rows of shuffled epochs without end. Even batches make all steps equally long."""
     while True:
         yield from np.array_split(random.permutation(examples), epoch_steps)
 
 
-class Turn:
-    """Trains the workload's model in place, on one vehicle's data."""
+class SGD:
+    """Takes the very steps of `torch.optim.SGD`, through torch's functional form of it.
 
-    def __init__(self, workload: "Supervised", data: Examples, proximal_mu: float) -> None:
-        self._workload, self._data, self._proximal_mu = workload, data, proximal_mu
-        workload.task.start_training()
-        workload.task.move_measures(workload.device)
-        self._model = workload.model
-        self._parameters = [p for p in self._model.parameters() if p.requires_grad]
-        self._anchors = [p.detach().clone() for p in self._parameters] if proximal_mu else []
-        self._settings = workload.config.train
+    That class imports the compiler for a second, and then spends longer on its hooks than a small
+    model does on the update. `benchmarks/plumbing.py` compares the two.
+    """
 
-    def train(self, steps: int, epoch_steps: int, random: np.random.Generator) -> float:
-        """Returns the mean loss."""
-        workload = self._workload
-        optimizer = self._optimizer(SGD)
-        unfuse_where_wrong(optimizer)
-        batches = even_batches(len(self._data), epoch_steps, random)
-        total_loss = torch.zeros((), device=workload.device)
-        for rows in itertools.islice(batches, steps):
-            inputs, targets = self._data.batch(rows, workload.device)
-            for parameter in self._parameters:
-                parameter.grad = None
-            loss = workload.task.loss(self._model(inputs), targets)
-            loss.backward()
-            self._pull_back()
-            optimizer.step()
-            total_loss += loss.detach()
-        return total_loss.item() / steps
-
-    def train_privately(
-        self,
-        steps: int,
-        ledger: Ledger,
-        cap: int,
-        seeded: np.random.Generator | None,
-        most_s: float,
-    ) -> int:
-        """Returns the steps that the ledger granted."""
-        from sojourn.privacy.dpsgd import train_privately  # Opacus takes a second to import
-
-        workload = self._workload
-        optimizer = self._optimizer(partial(torch.optim.SGD, fused=True))  # Opacus wraps only these
-        batches = partial(self._data.batch, device=workload.device)
-        return train_privately(
-            *(self._model, optimizer, workload.task.loss, batches, len(self._data)),
-            *(ledger, steps),
-            clip=workload.config.privacy.clip,
-            cap=cap,
-            seeded=seeded,
-            timeout_s=most_s,
-            before_step=self._pull_back,
-            method=workload.task.method,
+    def __init__(self, parameters: list[Tensor], learning_rate: float, momentum: float) -> None:
+        self._velocities = {p: torch.zeros_like(p) if momentum else None for p in parameters}
+        self._move = partial(
+            sgd,
+            fused=all(map(can_fuse_sgd, parameters)),
+            foreach=False,
+            lr=learning_rate,
+            momentum=momentum,
+            weight_decay=0.0,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
         )
 
-    def _optimizer(self, sgd: Callable[..., Any]) -> Any:
-        if own := self._workload.task.optimizer:
-            return own(self._parameters)
-        return sgd(self._parameters, self._settings.learning_rate, self._settings.momentum)
+    @torch.no_grad()
+    def step(self) -> None:
+        moved: list[Any] = [p for p in self._velocities if p.grad is not None]
+        self._move(moved, [p.grad for p in moved], [self._velocities[p] for p in moved])
 
-    def _pull_back(self) -> None:
-        """FedProx's proximal term."""
-        for parameter, anchor in zip(self._parameters, self._anchors, strict=False):
-            if parameter.grad is not None:
-                parameter.grad.add_(parameter.detach() - anchor, alpha=self._proximal_mu)
+
+def prepare_process(device: torch.device, seed: int) -> None:
+    """Make this process's training fast and repeatable."""
+    torch.set_num_threads(1)  # more would make the result depend on the machine
+    keep_freed_memory()
+    # torch.manual_seed would also queue a call for every other kind of device, at 1 ms a time.
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+        torch.backends.cudnn.deterministic = True
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stop glibc from returning a step's activations to the system, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

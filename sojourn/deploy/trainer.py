@@ -19,7 +19,7 @@ from flwr.app import Context, Message, RecordDict
 from sojourn.client import relay
 from sojourn.client.app import app
 from sojourn.client.mods.masking import OWN_SETTINGS, secure_aggregation_mod
-from sojourn.client.node import UNMASKED_SETTING, VAULT_SETTING
+from sojourn.client.mods.privacy import UNMASKED_SETTING, VAULT_SETTING
 from sojourn.config import settings
 from sojourn.deploy import beacons
 from sojourn.deploy.documents import ROSTER, TRAINER, TrainerSettings
@@ -143,14 +143,11 @@ def _refuse(message: Message, context: Context) -> Message:
 def serve(folder: Path, vault: Path, socket: Path) -> None:
     trainer = Trainer(folder, vault)
 
-    class Handler(socketserver.StreamRequestHandler):
-        timeout = 60
-
+    class Handler(socketserver.BaseRequestHandler):
         def handle(self) -> None:
-            with contextlib.suppress(
-                Exception
-            ):  # a health check says nothing, and a bundle anything
-                relay.write(self.wfile, *trainer.answer(*relay.read(self.rfile)))
+            # A health check sends nothing, and the server's app may send anything.
+            with contextlib.suppress(Exception), relay.accepted(self.request, timeout_s=60) as link:
+                relay.write(link, *trainer.answer(*relay.read(link)))
 
     socket.unlink(missing_ok=True)
     with socketserver.UnixStreamServer(str(socket), Handler) as server:

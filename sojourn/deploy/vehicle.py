@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from flwr.app import Message
 
-from sojourn.client import process, training
-from sojourn.client.loaded import keep_workload
+from sojourn.client.app import keep_workload
 from sojourn.client.supervised import Supervised
+from sojourn.client.training import Trainer, prepare_process
 from sojourn.config import settings
 from sojourn.deploy.beacons import Fix, Status
 from sojourn.deploy.documents import TrainerSettings
@@ -142,9 +142,11 @@ class Vehicle:
         workload, ledger = self._workload, Ledger(MemoryVault())
         account = self._ledger.account()
         ledger.enrol(replace(account.budget, steps=1 + TRIAL_STEPS), account.examples)
-        process.prepare(workload.device, 0)
-        turn = training.Turn(workload, _StandIn(workload.task.test, account.examples), 0.0)
-        turn.train_privately(1, ledger, 1, None, math.inf)  # the first is slow
+        prepare_process(workload.device, 0)
+        data = _StandIn(workload.task.test, account.examples)
+        random = np.random.default_rng()
+        first, timed = (Trainer(workload, data, steps, random) for steps in (1, TRIAL_STEPS))
+        first.train_privately(ledger, 1, None, math.inf)  # the first step is slow
         began_s = time.perf_counter()
-        steps = turn.train_privately(TRIAL_STEPS, ledger, 1 + TRIAL_STEPS, None, math.inf)
+        steps = timed.train_privately(ledger, 1 + TRIAL_STEPS, None, math.inf)
         return (time.perf_counter() - began_s) / steps

@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
-from sojourn.client.loaded import forget_workload, keep_workload
-from sojourn.client.process import keep_freed_memory
+from sojourn.client.app import forget_workload, keep_workload
+from sojourn.client.training import keep_freed_memory
 from sojourn.client.workload import Workload
 from sojourn.config import Config, settings
 from sojourn.config.recipes import noise_is_secret

@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 
 from sojourn.client.app import app
-from sojourn.client.loaded import Handover
 from sojourn.client.workload import device_of
 from sojourn.config import Config, settings
 from sojourn.errors import InputError
 from sojourn.server.run import OnRound
 from sojourn.server.summary import Summary
 from sojourn.server.unused_settings import NO_CHANGES, Changes
+from sojourn.simulation.backends.broadcast import Handover
 from sojourn.simulation.backends.pool import WorkerPool
 from sojourn.simulation.run import SimulatedRun
 

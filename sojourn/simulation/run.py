@@ -13,8 +13,7 @@ from sojourn.numerics import Floats
 from sojourn.privacy.keys import Roster
 from sojourn.server.run import OnRound, Run
 from sojourn.server.summary import Summary
-from sojourn.simulation.backends.builtin import BuiltInBackend
-from sojourn.simulation.backends.enrolment import Enrolment
+from sojourn.simulation.backends.builtin import BuiltInBackend, Enrolment
 from sojourn.simulation.grid import MobileGrid
 from sojourn.simulation.traffic import sources
 from sojourn.simulation.traffic.programs import SumoLostError

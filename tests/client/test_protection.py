@@ -9,15 +9,14 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
 from sojourn.client import UpdateDP, privacy_guard_mod
-from sojourn.client.app import app
-from sojourn.client.loaded import workload_of
-from sojourn.client.mods.guard import HIDDEN_FAILURE
+from sojourn.client.app import app, workload_of
+from sojourn.client.mods.privacy import HIDDEN_FAILURE
 from sojourn.config import settings
 from sojourn.privacy import keys
 from sojourn.privacy.budget import Budget
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import FileVault, MemoryVault
-from sojourn.protocol import bundle
+from sojourn.simulation.backends import builtin
 from sojourn.strategies import DHM, SecureAggregation
 from sojourn.tasks.prepared import to_arrays
 from tests.stage import Nodes, adds, answer, arrays, values
@@ -121,7 +120,7 @@ def test_a_real_node_refuses_a_run_that_asks_for_less_privacy(real_fleet, change
 
 def test_a_real_node_cannot_be_made_to_act_as_a_simulated_one(real_fleet):
     grid, _ = real_fleet()
-    parcel = bundle.Parcel(0, "train", RecordDict({"arrays": arrays(0.0)}), RecordDict())
+    envelope = builtin.Envelope(0, "train", RecordDict({"arrays": arrays(0.0)}), RecordDict())
     open_run = settings.dump(settings.load({"privacy.enabled": False}))
-    reply = app(Message(bundle.pack([parcel], open_run), 12, "train"), grid.contexts[12])
+    reply = app(Message(builtin.pack([envelope], open_run), 12, "train"), grid.contexts[12])
     assert "sends only masked updates" in reply.error.reason

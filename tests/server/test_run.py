@@ -9,7 +9,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from safetensors.numpy import load_file
 
 from sojourn import simulate
-from sojourn.client import loaded
+from sojourn.client import app
 from sojourn.client.supervised import Supervised
 from sojourn.config import settings
 from sojourn.errors import InputError, RunFailedError
@@ -251,7 +251,7 @@ def train(workload, vehicle, steps):
 def test_a_run_frees_the_one_before(tmp_path):
     first = []
     simulate(
-        QUICK | {"out": tmp_path / "a"}, lambda _: first.append(weakref.ref(loaded._loaded[0][1]))
+        QUICK | {"out": tmp_path / "a"}, lambda _: first.append(weakref.ref(app._loaded[0][1]))
     )
     run(tmp_path / "b")
     assert first[0]() is None

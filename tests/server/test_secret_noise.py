@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors import safe_open
 
 from sojourn import simulate
-from sojourn.client import loaded, turn
+from sojourn.client import app, training
 from sojourn.client.supervised import Supervised
 from sojourn.config import settings
 from sojourn.errors import InputError
@@ -60,7 +60,7 @@ def test_a_secret_run_resumes_on_the_counts_that_it_released(tmp_path, changes, 
         simulate(values, resume=True)
     small_task.write(tmp_path, changes)
     seen = []
-    summary = simulate(values, lambda _: seen.append(loaded._loaded[0][1]), resume=True)
+    summary = simulate(values, lambda _: seen.append(app._loaded[0][1]), resume=True)
     assert len(seen) == 1
     assert (seen[0].examples == max(1, round(released.sum(axis=1).mean()))).all()
     assert summary.budget["histogram_noise"] > 20
@@ -126,12 +126,12 @@ def test_a_run_says_which_rows_become_public(tmp_path, caplog):
 def test_only_a_seeded_simulation_repeats_its_dropout(tmp_path, monkeypatch, simulated, seeded):
     values = small_task.write(tmp_path) | PRIVATE | {"privacy.seeded": seeded}
     workload, draws = Supervised(settings.load(values)), set()
-    monkeypatch.setattr(turn, "workload_of", lambda _: workload)
     monkeypatch.setattr(workload, "train", lambda *_: draws.add(torch.rand(1).item()) or {})
     node_config = {"partition-id": 0, "sojourn-simulated" if simulated else "vault": "a"}
     content = RecordDict({"arrays": to_arrays(workload.model), "config": ConfigRecord()})
     for _ in range(3):
-        turn.train(Message(content, 0, "train"), Context(0, 0, node_config, RecordDict(), {}))
+        context = Context(0, 0, node_config, RecordDict(), {})
+        training.local_update(workload, Message(content, 0, "train"), context)
     assert len(draws) == (1 if simulated and seeded else 3)
 
 

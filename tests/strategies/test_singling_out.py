@@ -5,19 +5,20 @@ import pytest
 from flwr.app import Array, ConfigRecord, Context, Message, MetricRecord, RecordDict
 
 from sojourn.client.app import app as our_app
-from sojourn.client.loaded import workload_of
+from sojourn.client.app import workload_of
 from sojourn.config import settings
 from sojourn.errors import InputError, RefusedError
 from sojourn.privacy import keys, report
 from sojourn.privacy.encoding import Encoding
 from sojourn.privacy.report import Header
 from sojourn.privacy.vault import MemoryVault
-from sojourn.protocol import bundle, masked_round
+from sojourn.protocol import masked_round
 from sojourn.protocol.fleet import Assignment, Outcome
 from sojourn.protocol.masked_round import MaskedRound
 from sojourn.protocol.weighting import Weighting
 from sojourn.protocol.weights import Layout
-from sojourn.simulation.backends.enrolment import Enrolment
+from sojourn.simulation.backends import builtin
+from sojourn.simulation.backends.builtin import Enrolment
 from sojourn.strategies import AVFL
 from sojourn.tasks.prepared import to_arrays
 from tests.stage import Nodes, adds, answer, arrays
@@ -158,10 +159,10 @@ def test_simulated_vehicles_seal_the_runs_settings(change, opens):
     terms = MaskedRound("run", 1, fleet.roster, encoding, Weighting())
 
     def ask(node, content, run_config):
-        parcel = bundle.Parcel(node, "train", content, fleet.state(node))
-        message = Message(bundle.pack([parcel], run_config), 1, "train")
+        envelope = builtin.Envelope(node, "train", content, fleet.state(node))
+        message = Message(builtin.pack([envelope], run_config), 1, "train")
         reply = our_app(message, Context(0, 1, {}, RecordDict(), {}))
-        return Message(bundle.unpack(reply.content)[0][0].content, 0, "train")
+        return Message(builtin.unpack(reply.content)[0][0].content, 0, "train")
 
     content = RecordDict({"arrays": model, "config": ConfigRecord(terms.to_config())})
     reports = [ask(node, content, usual | (change if node else {})) for node in range(5)]

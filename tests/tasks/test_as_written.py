@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from sojourn import Task
 from sojourn.client.supervised import Supervised
-from sojourn.client.training import Turn
+from sojourn.client.training import Trainer
 from sojourn.config import settings
 from sojourn.errors import InputError
 from sojourn.privacy.ledger import Ledger
@@ -43,12 +43,13 @@ def load(monkeypatch):
 def update(workload):
     """Evaluate, as the server does, and then train on vehicle 0."""
     workload.evaluate(on_validation=False)
-    turn, random = Turn(workload, workload.data[0], 0.0), np.random.default_rng(0)
+    trainer = Trainer(workload, workload.data[0], 2, np.random.default_rng(0))
     if workload.budget is None:
-        return turn.train(2, 1, random)
+        trainer.train()
+        return trainer.metrics["train_loss"]
     ledger = Ledger(MemoryVault())
     ledger.enrol(workload.budget, 30)
-    return turn.train_privately(2, ledger, 2, random, np.inf)
+    return trainer.train_privately(ledger, 2, trainer.random, np.inf)
 
 
 def f1(out, y):
@@ -112,7 +113,7 @@ def test_the_loss_and_the_metrics_follow_the_model_to_its_device(load):
     }
     workload = load(task_of(loss=nn.CrossEntropyLoss(WEIGHTS), metrics=metrics), private=False)
     workload.device, task = torch.device("meta"), workload.task
-    Turn(workload, workload.data[0], 0.0)
+    Trainer(workload, workload.data[0], 2, np.random.default_rng(0))
     assert task.loss.weight.is_meta
     assert task.metrics["module"].weight.is_meta
     assert task.metrics["partial"].keywords["weight"].is_meta

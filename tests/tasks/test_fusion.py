@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from sojourn.client.sgd import SGD
-from sojourn.tasks.fusion import optimise_convolutions
+from sojourn.client.training import SGD
+from sojourn.tasks.fusion import tune
 
 
 class Written(nn.Module):

@@ -7,16 +7,16 @@ import numpy as np
 from flwr.app import Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 
-from sojourn.client.trained import Received, is_training
 from sojourn.errors import BadReplyError
 from sojourn.protocol import records
 from sojourn.protocol.fleet import config_of
-from sojourn.protocol.records import metrics_of
+from sojourn.protocol.records import is_training, metrics_of
 from sojourn.protocol.weighting import HeterogeneityMeasure
+from sojourn.protocol.weights import Received
 
 
 def dhm_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """Turns the reply's `label-counts` and `performance` (0 to 1), if any, into a `dhm-score`.
+    """Turn the reply's `label-counts` and `performance` (0 to 1), if any, into a `dhm-score`.
 
     Neither of the two leaves the node.
     """

@@ -10,8 +10,7 @@ import numpy as np
 from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from sojourn.client.node import vault_of
-from sojourn.client.trained import Received, is_training
+from sojourn.client.mods.privacy import vault_of
 from sojourn.errors import BadReplyError, RefusedError
 from sojourn.privacy import keys, report
 from sojourn.privacy.encoding import Words
@@ -20,10 +19,11 @@ from sojourn.protocol import masked_round, records
 from sojourn.protocol.fleet import UNLIMITED_STEPS, Assignment, config_of
 from sojourn.protocol.flower_internals import error_reply
 from sojourn.protocol.masked_round import MaskedRound
-from sojourn.protocol.records import arrays_of, metrics_of
+from sojourn.protocol.records import arrays_of, is_training, metrics_of
 from sojourn.protocol.weighting import MIN_SCORE, wanted_steps
+from sojourn.protocol.weights import Received
 
-# In a node's own configuration: it takes only `A_RUN_MAY_SET` from a run, so only those are sealed.
+# A node with this key in its configuration takes only `A_RUN_MAY_SET` from a run, and seals those.
 OWN_SETTINGS = "has-own-settings"
 _LAST_REPORT = "last-report"
 
@@ -36,7 +36,7 @@ class SecureAggregationMod:
     relayed_keys: trust the helpers' keys as the server relays them. With no vault, keys then
         live in `Context.state`. This protects only against a server that is merely curious.
     simulated: the vault is in `Context.state`, and no round is ever asked for twice.
-    min_cohort, min_helpers: the node refuses a roster with less, as after `keys.set_floor`.
+    min_cohort, min_helpers: the node refuses a roster with fewer, as after `keys.set_floor`.
     """
 
     vault: str | None = None
@@ -105,7 +105,7 @@ class SecureAggregationMod:
         return _reply(message, head, words)
 
     def _run_settings(self, context: Context) -> Mapping[str, Any]:
-        """Those of the node's settings that the server can choose."""
+        """Return those of the node's settings that the server can choose."""
         if self.simulated or context.node_config.get(OWN_SETTINGS):
             return {key: context.run_config.get(key) for key in masked_round.A_RUN_MAY_SET}
         return context.run_config
@@ -158,9 +158,9 @@ def _had_room(message: Message, assignment: Assignment, steps: float) -> bool:
 
 
 def _reply(message: Message, head: bytes, words: Words) -> Message:
-    """`head` is the number of steps in four bytes, and then the report's header."""
+    """Return the masked reply. `head` is the steps in four bytes, then the report's header."""
     content = masked_round.content({"header": head[4:]}, words)
-    if steps := int.from_bytes(head[:4]):  # timing shows as much
+    if steps := int.from_bytes(head[:4]):  # the server could tell them from the timing anyway
         content[records.METRICS] = MetricRecord({records.STEPS: steps})
     return Message(content, reply_to=message)
 

@@ -1,4 +1,4 @@
-"""The seam between the road and the real work: whose ClientApp answers, and at what cost."""
+"""The interface between the simulated road and the ClientApps that do the real work."""
 
 import time
 from collections.abc import Sequence
@@ -18,13 +18,15 @@ NODE_TIMEOUT_S = 120.0
 
 @dataclass(frozen=True)
 class Work:
+    """What answering one message costs a vehicle."""
+
     samples: float  # trained on, in LeNet's equivalent
     reply_bits: float
     steps: int | None = None  # given if the work can be cut short after any of them
 
 
 class ClientBackend(Protocol):
-    """The data owners. Arrays have a row per owner, and are what their beacons declare."""
+    """Answers the vehicles' messages. Its arrays have a row a vehicle, as beacons declare them."""
 
     node_ids: NDArray[np.uint64]
     examples: Ints
@@ -35,19 +37,24 @@ class ClientBackend(Protocol):
     prepare_samples: float  # the time of masking, in the same unit
     stationary: list[int]  # nodes beside the road, which are not among `node_ids`
 
-    def begin(self, owners: Sequence[int], messages: Sequence[Message]) -> list[Work]: ...
+    def begin(self, vehicles: Sequence[int], messages: Sequence[Message]) -> list[Work]:
+        """Take these messages for the vehicles in these rows, and return what each costs."""
 
-    def ask(self, messages: Sequence[Message]) -> list[Message]: ...
+    def ask(self, messages: Sequence[Message]) -> list[Message]:
+        """Return the replies of stationary nodes at once."""
 
-    def shorten(self, message_id: str, steps: int) -> None: ...
+    def shorten(self, message_id: str, steps: int) -> None:
+        """Let a local update end after fewer steps."""
 
-    def replies(self, message_ids: Sequence[str]) -> list[Message]: ...
+    def replies(self, message_ids: Sequence[str]) -> list[Message]:
+        """Return the replies that the road has delivered."""
 
-    def abandon(self, message_id: str, began_training: bool) -> None: ...
+    def abandon(self, message_id: str, began_training: bool) -> None:
+        """Forget a message whose reply will never be fetched."""
 
 
 def wait_for_nodes(grid: Grid, count: int) -> list[int]:
-    """Flower starts the ServerApp while the nodes are still registering."""
+    """Return the nodes once there are this many. A ServerApp starts before they register."""
     give_up_s = time.monotonic() + NODE_TIMEOUT_S
     while len(nodes := sorted(grid.get_node_ids())) < count:
         if time.monotonic() > give_up_s:

@@ -1,25 +1,36 @@
-"""ClientBackend that run our own ClientApp, multiplexed over however many nodes a Grid has.
+"""The client backend that runs our own ClientApp, on however many workers a Grid has.
 
-Their work is known in advance, so it is computed only once a reply is asked for: a lost update
-costs no real time. A vehicle's state travels with its message, and workers keep nothing.
+A worker gets its share of the vehicles' messages in one batch, since each message on Ray waits
+for a poll. A vehicle's state travels with its message, so workers keep nothing.
+
+Our own replies have a known size, so they are computed only when they are fetched, and a lost
+update costs no real time.
 """
 
 import itertools
+import json
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from flwr.app import Message, MessageType
+from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
 from flwr.serverapp import Grid
 
-from sojourn.client import shipment
+from sojourn.client.app import MESSAGE_BATCH
+from sojourn.client.mods.privacy import SIMULATED_SETTING, state_vault
 from sojourn.client.workload import Workload
 from sojourn.config import settings
+from sojourn.privacy import keys
+from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.report import Header
-from sojourn.protocol import bundle, masked_round
+from sojourn.privacy.vault import MemoryVault
+from sojourn.protocol import masked_round, records
 from sojourn.protocol.fleet import UNLIMITED_STEPS, Assignment, amend
 from sojourn.protocol.flower_internals import (
+    ensure_task_identity,
     error_reply,
     is_on_ray,
     message_from_state,
@@ -27,24 +38,37 @@ from sojourn.protocol.flower_internals import (
     poll_often,
     set_message_id,
 )
-from sojourn.protocol.records import arrays_of
+from sojourn.simulation.backends import broadcast
 from sojourn.simulation.backends.backend import Work, wait_for_nodes
-from sojourn.simulation.backends.enrolment import Enrolment
 from sojourn.storage.state import State
 
 # An estimate: masking a weight takes as long as training LeNet on this share of a sample.
 MASK_SAMPLES_PER_WEIGHT = 4e-4
-AHEAD_A_WORKER = 3
+AHEAD_PER_WORKER = 3
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """One vehicle's message or reply inside a batch, with that vehicle's state."""
+
+    node_id: int
+    message_type: str
+    content: RecordDict
+    state: RecordDict
+    error: str = ""
+
+
+Answer = Envelope | str  # or the reason why the worker gave none
 
 
 class BuiltInBackend:
-    def __init__(self, grid: Grid, workload: Workload, enrolment: Enrolment) -> None:
+    def __init__(self, grid: Grid, workload: Workload, enrolment: "Enrolment") -> None:
         config, budget = workload.config, workload.budget
         self._grid, self._enrolment = grid, enrolment
         self._run_config = settings.dump(config)
         if is_on_ray(grid):
             poll_often(grid)
-            self._run_config |= shipment.offer(workload)
+            self._run_config |= broadcast.offer(workload)
         self.node_ids = np.arange(config.fleet.size, dtype=np.uint64)
         self.stationary = enrolment.helpers
         self.examples = workload.examples
@@ -58,7 +82,7 @@ class BuiltInBackend:
             self.prepare_samples = weights * MASK_SAMPLES_PER_WEIGHT
             self._header_bits = 8 * Header.size(len(enrolment.helpers))
         self._pending: dict[str, Message] = {}
-        self._ahead: dict[str, bundle.Parcel] = {}  # answers that nobody has asked for yet
+        self._answers: dict[str, Answer] = {}  # computed, and not yet fetched
 
     def state_dict(self) -> State:
         pending = {name: message_state(message) for name, message in self._pending.items()}
@@ -69,50 +93,50 @@ class BuiltInBackend:
         self.steps_left = state["steps_left"]
         self._pending = {name: message_from_state(each) for name, each in state["pending"].items()}
 
-    def begin(self, owners: Sequence[int], messages: Sequence[Message]) -> list[Work]:
+    def begin(self, vehicles: Sequence[int], messages: Sequence[Message]) -> list[Work]:
         self._pending |= {message.metadata.message_id: message for message in messages}
         return [Work(self._samples(m), self._reply_bits(m), self._steps(m)) for m in messages]
 
     def ask(self, messages: Sequence[Message]) -> list[Message]:
         for index, message in enumerate(messages):
             set_message_id(message, f"wired {index}")
-        return self._answer(list(messages))
+        self._compute(messages)
+        return list(map(self._reply, messages))
 
     def shorten(self, message_id: str, steps: int) -> None:
         message = self._pending[message_id]
-        self._ahead.pop(message_id, None)
+        self._answers.pop(message_id, None)
         amend(message, replace(Assignment.of(message), steps=steps).to_config())
 
     def abandon(self, message_id: str, began_training: bool) -> None:
+        """Drop an update. Its vehicle keeps the state that it had, but pays for its steps."""
         message = self._pending.pop(message_id)
-        self._ahead.pop(message_id, None)
+        self._answers.pop(message_id, None)
         if began_training:
             self._charge(message)
 
     def replies(self, message_ids: Sequence[str]) -> list[Message]:
         messages = [self._pending.pop(message_id) for message_id in message_ids]
-        missing = sum(message_id not in self._ahead for message_id in message_ids)
-        workers = len(wait_for_nodes(self._grid, 1))
+        missing = [m for m in messages if m.metadata.message_id not in self._answers]
+        workers = len(self._workers())
         # An asynchronous strategy asks for one at a time. Idle workers do the oldest others.
-        spare = AHEAD_A_WORKER * workers - missing if 0 < missing < workers else 0
-        others = (m for i, m in self._pending.items() if i not in self._ahead)
-        return self._answer(messages, list(itertools.islice(others, spare)))
+        spare = AHEAD_PER_WORKER * workers - len(missing) if 0 < len(missing) < workers else 0
+        others = (m for i, m in self._pending.items() if i not in self._answers)
+        self._compute(missing, list(itertools.islice(others, spare)))
+        return list(map(self._reply, messages))
 
-    def _answer(self, messages: list[Message], ahead: Sequence[Message] = ()) -> list[Message]:
-        missing = [m for m in messages if m.metadata.message_id not in self._ahead]
-        answers = self._compute([*missing, *ahead])
-        self._ahead |= {i: each for i, each in answers.items() if not isinstance(each, str)}
-        replies = []
-        for message in messages:
-            message_id = message.metadata.message_id
-            answer = self._ahead.pop(message_id, None) or answers[message_id]
-            # A worker that crashed took its whole bundle along. Alone, only the culprit fails.
-            if isinstance(answer, str) and len(answers) > 1:
-                answer = self._compute([message])[message_id]
-            replies.append(self._reply(message, answer))
-        return replies
+    def _compute(self, needed: Sequence[Message], ahead: Sequence[Message] = ()) -> None:
+        """Have the workers answer these messages. No vehicle's state changes yet."""
+        answers = self._exchange([*needed, *ahead])
+        self._answers |= {i: each for i, each in answers.items() if isinstance(each, Envelope)}
+        for message in needed:
+            if message.metadata.message_id not in self._answers:
+                # A worker that crashed took its whole batch along. Alone, only the culprit fails.
+                self._answers |= self._exchange([message]) if len(answers) > 1 else answers
 
-    def _reply(self, message: Message, answer: bundle.Parcel | str) -> Message:
+    def _reply(self, message: Message) -> Message:
+        """Turn a computed answer into the reply, and give its vehicle the new state."""
+        answer = self._answers.pop(message.metadata.message_id)
         if isinstance(answer, str):
             self._charge(message)
             return error_reply(message, answer)
@@ -124,52 +148,46 @@ class BuiltInBackend:
         return Message(answer.content, reply_to=message)
 
     def _charge(self, message: Message) -> None:
-        """For an update that was never computed: a real vehicle would have paid before training."""
+        """Charge for an update that never arrived: a real vehicle pays before it trains."""
         node = message.metadata.dst_node_id
         if (ledger := self._enrolment.ledger(node)) and self.steps_left[node]:
             self.steps_left[node] -= ledger.charge(self._steps(message))
 
-    def _compute(self, messages: list[Message]) -> dict[str, bundle.Parcel | str]:
-        """Each message's answer, or the reason why its worker gave none."""
+    def _exchange(self, messages: list[Message]) -> dict[str, Answer]:
         shares = self._share_out(messages)
-        bundles = [
-            Message(
-                bundle.pack([self._parcel(message) for message in share], self._run_config),
-                node,
-                MessageType.TRAIN,
-            )
-            for node, share in shares.items()
+        batches = [
+            Message(pack(list(map(self._envelope, share)), self._run_config), n, MessageType.TRAIN)
+            for n, share in shares.items()
         ]
-        answers: dict[str, bundle.Parcel | str] = {}
+        answers: dict[str, Answer] = {}
         reason = "its worker did not answer"
-        for reply in self._grid.send_and_receive(bundles):
+        for reply in self._grid.send_and_receive(batches):
             if reply.has_error():
                 reason = str(reply.error.reason)
             else:
-                ids = [
-                    message.metadata.message_id for message in shares[reply.metadata.src_node_id]
-                ]
-                answers |= zip(ids, bundle.unpack(reply.content)[0], strict=True)
+                ids = [each.metadata.message_id for each in shares[reply.metadata.src_node_id]]
+                answers |= zip(ids, unpack(reply.content)[0], strict=True)
         return {message.metadata.message_id: reason for message in messages} | answers
 
     def _share_out(self, messages: list[Message]) -> dict[int, list[Message]]:
-        """Longest job first, each to the least loaded node."""
-        loads = dict.fromkeys(wait_for_nodes(self._grid, 1), 0.0)
+        """Give out the longest jobs first, each to the worker that has the least to do."""
+        loads = dict.fromkeys(self._workers(), 0.0)
         shares = defaultdict(list)
         for message in sorted(messages, key=self._samples, reverse=True):
-            node = min(loads, key=loads.__getitem__)
-            loads[node] += self._samples(message)
-            shares[node].append(message)
+            worker = min(loads, key=loads.__getitem__)
+            loads[worker] += self._samples(message)
+            shares[worker].append(message)
         return shares
 
-    def _parcel(self, message: Message) -> bundle.Parcel:
-        node = message.metadata.dst_node_id
-        return bundle.Parcel(
-            node, message.metadata.message_type, message.content, self._enrolment.state(node)
-        )
+    def _workers(self) -> list[int]:
+        return sorted(self._grid.get_node_ids()) or wait_for_nodes(self._grid, 1)
+
+    def _envelope(self, message: Message) -> Envelope:
+        node, kind = message.metadata.dst_node_id, message.metadata.message_type
+        return Envelope(node, kind, message.content, self._enrolment.state(node))
 
     def _reply_bits(self, message: Message) -> int:
-        model_bits = 8 * arrays_of(message).count_bytes()
+        model_bits = 8 * records.arrays_of(message).count_bytes()
         return masked_round.upload_factor(message) * model_bits + self._header_bits
 
     def _steps(self, message: Message) -> int:
@@ -179,3 +197,96 @@ class BuiltInBackend:
         if message.metadata.dst_node_id in self.stationary:
             return 1.0
         return self._steps(message) * float(self.step_samples[message.metadata.dst_node_id])
+
+
+class Enrolment:
+    """Holds each node's state, whose keys and ledger are made when they are first needed."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self.states: dict[int, RecordDict] = {}
+        self.helpers: list[int] = []
+        self.roster: keys.Roster | None = None
+        self._authority_entries: dict[str, bytes] = {}
+        config, masks = workload.config, workload.config.secure_aggregation
+        if masks.enabled:
+            self.helpers = [config.fleet.size + index for index in range(masks.helpers)]
+            vaults = [state_vault(self.states.setdefault(n, RecordDict())) for n in self.helpers]
+            for vault in vaults:
+                keys.pin(vault, self._authority.public_key)
+            public_keys = [keys.helper_key(vault) for vault in vaults]
+            self.roster = self._authority.sign_roster(public_keys, masks.min_cohort)
+
+    @property
+    def _authority(self) -> keys.Authority:
+        return keys.Authority(MemoryVault(self._authority_entries))
+
+    def state_dict(self) -> State:
+        roster = self.roster and vars(self.roster)
+        return {"states": self.states, "roster": roster, "authority": self._authority_entries}
+
+    def load_state_dict(self, state: State) -> None:
+        self.states, self._authority_entries = state["states"], state["authority"]
+        self.roster = state["roster"] and keys.Roster(**state["roster"])
+
+    def state(self, node: int) -> RecordDict:
+        if node not in self.states:
+            self.states[node] = RecordDict()
+            workload, vault = self._workload, state_vault(self.states[node])
+            if workload.budget:
+                counts, ledger = workload.noised_counts, Ledger(vault, workload.ledger_name)
+                histogram = None if counts is None else np.maximum(counts[node], 0).tolist()
+                ledger.enrol(workload.budget, int(workload.examples[node]), histogram)
+            if self.roster:
+                certificate = self._authority.certify(keys.vehicle_key(vault))
+                keys.pin(vault, self._authority.public_key, certificate)
+        return self.states[node]
+
+    def ledger(self, node: int) -> Ledger | None:
+        if self._workload.budget is None or node in self.helpers:
+            return None
+        return Ledger(state_vault(self.state(node)), self._workload.ledger_name)
+
+
+def answer_batch(batch: Message, context: Context, answer: ClientAppCallable) -> Message:
+    """On a worker, stand in for each vehicle of a batch, one after the other."""
+    ensure_task_identity()
+    requests, run_config = unpack(batch.content)
+    if not broadcast.KEYS.isdisjoint(run_config):
+        broadcast.receive(run_config)
+    replies = []
+    for request in requests:
+        node, content, reason = request.node_id, RecordDict(), ""
+        node_config = {"partition-id": node, SIMULATED_SETTING: True}
+        vehicle = Context(context.run_id, node, node_config, request.state, run_config)  # type: ignore[arg-type]
+        try:
+            reply = answer(Message(request.content, node, request.message_type), vehicle)
+            if reply.has_error():
+                reason = str(reply.error.reason)
+            else:
+                content = reply.content
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+        replies.append(Envelope(node, request.message_type, content, vehicle.state, reason))
+    return Message(pack(replies, {}), reply_to=batch)
+
+
+def pack(envelopes: Sequence[Envelope], run_config: Mapping[str, Any]) -> RecordDict:
+    labels = [(each.node_id, each.message_type, each.error) for each in envelopes]
+    batch = RecordDict({MESSAGE_BATCH: ConfigRecord({"index": json.dumps([labels, run_config])})})
+    for index, envelope in enumerate(envelopes):
+        for part, content in enumerate((envelope.content, envelope.state)):
+            for name, record in content.items():
+                batch[f"{index}/{part}/{name}"] = record
+    return batch
+
+
+def unpack(batch: RecordDict) -> tuple[list[Envelope], dict[str, Any]]:
+    labels, run_config = json.loads(str(batch[MESSAGE_BATCH]["index"]))
+    envelopes = [Envelope(n, kind, RecordDict(), RecordDict(), *rest) for n, kind, *rest in labels]
+    for key, record in batch.items():
+        if key != MESSAGE_BATCH:
+            index, part, name = key.split("/", 2)
+            envelope = envelopes[int(index)]
+            (envelope.content, envelope.state)[int(part)][name] = record
+    return envelopes, run_config

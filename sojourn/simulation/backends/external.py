@@ -1,6 +1,6 @@
-"""ClientBackend that run someone else's ClientApp: a node each, with its own data and state.
+"""The client backend for someone else's ClientApp, in which each node is one vehicle.
 
-Their work cannot be known in advance. So it is run first, and timed from what its reply says.
+Its work cannot be known in advance. So it is run first, and timed from what its reply says.
 """
 
 import logging
@@ -56,14 +56,14 @@ class ExternalBackend:
         self._replies: dict[str, Message] = {}
         self._has_warned = False
 
-    def begin(self, owners: Sequence[int], messages: Sequence[Message]) -> list[Work]:
+    def begin(self, vehicles: Sequence[int], messages: Sequence[Message]) -> list[Work]:
         waiting = list(messages)
         while waiting:
             # A simulated node that gets two messages at once loses an update of its state.
             wave = {m.metadata.dst_node_id: m for m in reversed(waiting)}
             self._run(wave)
             waiting = [m for m in waiting if m.metadata.message_id not in self._replies]
-        return [self._work(owner, message) for owner, message in zip(owners, messages, strict=True)]
+        return [self._work(*pair) for pair in zip(vehicles, messages, strict=True)]
 
     def ask(self, messages: Sequence[Message]) -> list[Message]:
         return list(self._grid.send_and_receive(messages))
@@ -96,7 +96,7 @@ class ExternalBackend:
                 reply = Message(answer.content, reply_to=message)
             self._replies[message.metadata.message_id] = reply
 
-    def _work(self, owner: int, message: Message) -> Work:
+    def _work(self, vehicle: int, message: Message) -> Work:
         reply = self._replies[message.metadata.message_id]
         if reply.has_error():
             return Work(samples=0, reply_bits=0)
@@ -104,11 +104,11 @@ class ExternalBackend:
         examples = _examples(said)
         if not message.metadata.message_type.startswith(MessageType.TRAIN):
             return Work(examples * EVALUATION_COST, bits(reply.content))
-        self.examples[owner] = examples
+        self.examples[vehicle] = examples
         if records.FULL_STEPS in said and examples:
-            self.full_steps[owner] = max(1, said[records.FULL_STEPS])
+            self.full_steps[vehicle] = max(1, said[records.FULL_STEPS])
         if records.STEPS in said:
-            return Work(said[records.STEPS] * self.step_samples[owner], bits(reply.content))
+            return Work(said[records.STEPS] * self.step_samples[vehicle], bits(reply.content))
         if not examples and len(counts := _counts(said)) > 1 and not self._has_warned:
             self._has_warned = True
             logging.getLogger("flwr.sojourn").warning(
@@ -120,7 +120,7 @@ class ExternalBackend:
 
 
 def _numbers(content: RecordDict) -> dict[str, float]:
-    """A reply's positive metrics, by names like `num-steps`. Of namesakes, the largest counts."""
+    """Return a reply's positive metrics by names like `num-steps`, the largest of each name."""
     said: dict[str, float] = {}
     for name, record in content.items():
         # A NumPyClient's or a Client's own metrics travel in a ConfigRecord.
@@ -137,7 +137,7 @@ def _numbers(content: RecordDict) -> dict[str, float]:
 
 
 def _examples(said: dict[str, float]) -> float:
-    """The data size that a reply gives, or 0."""
+    """Return the data size that a reply gives, or 0."""
     for pattern in _EXAMPLES_NAMES:
         if sizes := [value for key, value in said.items() if pattern.fullmatch(key)]:
             return max(sizes)
@@ -147,5 +147,5 @@ def _examples(said: dict[str, float]) -> float:
 
 
 def _counts(said: dict[str, float]) -> list[str]:
-    """The names of the whole numbers that could be a data size."""
+    """Return the names of the whole numbers that could be a data size."""
     return [k for k, v in said.items() if isinstance(v, int) and not _NO_DATA_SIZE.fullmatch(k)]

@@ -1,8 +1,13 @@
-"""A Grid of local processes, each running the ClientApp."""
+"""A Grid of local processes, each running the ClientApp.
+
+The standard library's pools would send every array through a pipe, and cannot say which task a
+dead worker had. `benchmarks/plumbing.py` compares this one with `ProcessPoolExecutor`.
+"""
 
 import contextlib
 import gc
 import itertools
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -10,15 +15,17 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
+from typing import IO, Any
 
 import cloudpickle
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Array, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from sojourn.config.plugins import describe
@@ -28,20 +35,73 @@ from sojourn.protocol.flower_internals import (
     ensure_task_identity,
     error_reply,
     set_message_id,
+    unchecked_array,
 )
-from sojourn.simulation.backends.link import BROKEN, Link, shared_file
 
 EXIT_TIMEOUT_S = 5.0  # for a worker that has hung up to end by itself
+BROKEN = (EOFError, OSError, pickle.UnpicklingError)
+SHARED_BYTES = 4 << 20
+_LENGTH_BYTES = 8
 
 Prepare = Callable[[], None] | None
 
-# Not multiprocessing's spawn, which would run the user's main script again in each worker.
+# multiprocessing's own spawn would run the user's main script again in each worker.
 _SPAWNED = """
 import sys; sys.path[:] = sys.argv[4:]
 import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)
 from sojourn.simulation.backends.pool import _serve_spawned
 _serve_spawned(*map(int, sys.argv[1:4]))
 """
+
+
+def shared_file() -> IO[bytes]:
+    """Return a nameless file for both ends of a link to map. Only Linux keeps it in memory."""
+    in_memory = hasattr(os, "memfd_create")
+    file = os.fdopen(os.memfd_create("link"), "r+b") if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
+    file.truncate(SHARED_BYTES)
+    return file
+
+
+class Link:
+    """Joins two processes that send alternately. Arrays go through shared memory if they fit."""
+
+    def __init__(self, end: socket.socket, shared_descriptor: int) -> None:
+        self.socket, self._shared = end, mmap.mmap(shared_descriptor, SHARED_BYTES)
+
+    def send(self, message: object) -> None:
+        room = memoryview(self._shared)
+
+        def does_not_fit(buffer: pickle.PickleBuffer) -> bool:
+            nonlocal room
+            if (end := _LENGTH_BYTES + len(data := buffer.raw())) > len(room):
+                return True
+            room[:_LENGTH_BYTES], room[_LENGTH_BYTES:end] = len(data).to_bytes(_LENGTH_BYTES), data
+            room = room[end:]
+            return False
+
+        with self.socket.makefile("wb") as file:
+            pickler = pickle.Pickler(file, 5, buffer_callback=does_not_fit)
+            pickler.dispatch_table = {Array: _reduce}
+            pickler.dump(message)
+
+    def receive(self) -> Any:
+        with self.socket.makefile("rb") as file:
+            return pickle.load(file, buffers=self._buffers())
+
+    def _buffers(self) -> Iterator[memoryview]:
+        rest = memoryview(self._shared)
+        while True:
+            end = _LENGTH_BYTES + int.from_bytes(rest[:_LENGTH_BYTES])
+            yield rest[_LENGTH_BYTES:end]
+            rest = rest[end:]
+
+
+def _reduce(array: Array) -> tuple[Any, ...]:
+    return _rebuild, (array.dtype, array.shape, pickle.PickleBuffer(array.data), array.stype)
+
+
+def _rebuild(dtype: str, shape: tuple[int, ...], data: bytes | memoryview, stype: str) -> Array:
+    return unchecked_array(dtype, shape, bytes(data), stype)
 
 
 @dataclass
@@ -59,8 +119,9 @@ class WorkerPool(LocalGrid):
         fork: bool = True,
         prepare: Prepare = None,
     ) -> None:
-        """Forked workers share the loaded data and start at once, but CUDA rules them out.
+        """Start the workers.
 
+        fork: forked workers share the loaded data and start at once, but CUDA rules them out.
         prepare: is run in each new worker. Unless they are forked, it and `app` are pickled.
         """
         super().__init__()
@@ -105,7 +166,7 @@ class WorkerPool(LocalGrid):
             _stop(worker)
 
     def _start(self, nodes: Sequence[int]) -> None:
-        """Raises if a worker does not get ready, since its successor would fare no better."""
+        """Start these workers. Raise if one fails to, since its successor would fare no better."""
         try:
             for node in nodes:
                 self._workers[node] = self._launch(node)
@@ -174,7 +235,7 @@ def _await_ready(worker: _Worker) -> None:
 
 
 def _stop(worker: _Worker, grace_s: float = 0.0) -> int | None:
-    """Returns the exit code, which is the worker's own if it ends within `grace_s`."""
+    """End a worker and return its exit code, which is the worker's own if it ends within `grace_s`."""
     process = worker.process
     worker.link.socket.close()
     if isinstance(process, BaseProcess):
@@ -219,7 +280,7 @@ def _serve(node: int, link: Link, duties: Callable[[], tuple[ClientApp, Prepare]
 
 
 def _prepared(app: ClientApp, prepare: Prepare) -> ClientApp:
-    """A function of its own, so that `prepare` and the data that it carried are freed."""
+    """This is a function of its own so that `prepare` and the data that it carried are freed."""
     gc.freeze()  # or each collection would walk, and so copy, all that was inherited
     if prepare:
         prepare()

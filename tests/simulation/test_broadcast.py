@@ -9,10 +9,8 @@ import pytest
 import torch
 from flwr.app import Context, Message, RecordDict
 
-from sojourn.client import shipment
-from sojourn.client.multiplex import multiplex_mod
 from sojourn.config import settings
-from sojourn.protocol import bundle
+from sojourn.simulation.backends import broadcast, builtin
 
 
 @pytest.fixture
@@ -48,23 +46,23 @@ def test_a_run_on_cuda_gives_rays_workers_the_gpus(
     found, ray.nodes = [], lambda: ["workstation"]
     ray.get_runtime_context().worker.original_visible_accelerator_ids = {"GPU": machines}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", granted)
-    parcel = bundle.Parcel(0, "train", RecordDict(), RecordDict())
-    content = bundle.pack([parcel], {"seed": 1} | shipment.offer(workload(device)))
-    multiplex_mod(Message(content, 0, "train"), Context(0, 0, {}, RecordDict(), {}), train)
+    envelope = builtin.Envelope(0, "train", RecordDict(), RecordDict())
+    content = builtin.pack([envelope], {"seed": 1} | broadcast.offer(workload(device)))
+    builtin.answer_batch(Message(content, 0, "train"), Context(0, 0, {}, RecordDict(), {}), train)
     assert found == [(seen, {"seed": 1})]
 
 
 def test_a_task_from_a_gpu_opens_on_a_worker_without_one(ray, monkeypatch):
     model = torch.nn.Linear(2, 2)
     with mock.patch.object(torch.serialization, "location_tag", return_value="cuda:0"):
-        added = shipment.offer(workload("cuda", model=model))
+        added = broadcast.offer(workload("cuda", model=model))
     assert isinstance(ray.put.call_args.args[0], bytes)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    fetched = shipment.fetch(settings.defaults() | added)
+    fetched = broadcast.fetch(settings.defaults() | added)
     assert fetched.device == fetched.model.weight.device == torch.device("cpu")
     assert torch.equal(fetched.model.weight, model.weight)
 
 
 def test_data_that_vehicles_share_is_sent_once():
     data = torch.zeros(250_000)
-    assert len(shipment.pack(workload("cpu", parts=data.split(2500)))) < 1.1 * data.nbytes
+    assert len(broadcast.pack(workload("cpu", parts=data.split(2500)))) < 1.1 * data.nbytes
