@@ -7,11 +7,14 @@ from sojourn.client.local_steps import LocalSteps
 from sojourn.client.mods.dhm import dhm_mod
 from sojourn.client.mods.masking import SecureAggregationMod, secure_aggregation_mod
 from sojourn.client.mods.privacy import UpdateDP, privacy_guard_mod
+from sojourn.protocol.codec import Codec, CompressionMod
 
 if TYPE_CHECKING:
     from sojourn.client.training import Trainer
 
 __all__ = [
+    "Codec",
+    "CompressionMod",
     "LocalSteps",
     "SecureAggregationMod",
     "Trainer",

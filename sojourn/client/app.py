@@ -18,6 +18,7 @@ from sojourn.client.mods.masking import SecureAggregationMod
 from sojourn.client.mods.privacy import UNMASKED_SETTING, is_real, is_simulated
 from sojourn.protocol import records
 from sojourn.protocol.fleet import config_of
+from sojourn.protocol.flower_internals import error_reply
 from sojourn.protocol.weighting import HeterogeneityMeasure
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 MESSAGE_BATCH = "sojourn.bundle"  # the record that marks many simulated vehicles' messages in one
 # The simulation builds on this package, so its side of the app is named and not imported.
 ANSWER_BATCH = "sojourn.simulation.backends.builtin:answer_batch"
+PLUGIN_KEYS = ("client.mods", "client.trainer", "compression.name")
 
 app = ClientApp()
 _loaded: list[tuple[UserConfig, "Workload"]] = []  # the latest only; forked workers inherit it
@@ -45,6 +47,8 @@ def route(message: Message, context: Context) -> Message:
 def answer(message: Message, context: Context) -> Message:
     """Answer for one node. The run says how a simulated one is protected; a real one decides."""
     simulated = is_simulated(context)
+    if not simulated and any(":" in str(context.run_config.get(key)) for key in PLUGIN_KEYS):
+        return error_reply(message, "a real node runs no mods, trainer or codec that a run names")
     must_mask = not (simulated or context.node_config.get(UNMASKED_SETTING))
     if must_mask or context.run_config["secure-aggregation.enabled"]:
         mask = SecureAggregationMod(simulated=simulated)
@@ -55,12 +59,19 @@ def answer(message: Message, context: Context) -> Message:
 def _train(message: Message, context: Context) -> Message:
     from sojourn.client.training import local_update
 
-    workload = workload_of(context.run_config)
-    call: ClientAppCallable = partial(local_update, workload)
+    workload, simulated = workload_of(context.run_config), is_simulated(context)
+    plugins, mods = workload.plugins, list[Mod]()
+    if plugins:
+        mods += plugins.outer_mods(workload.model)
+    if workload.config.privacy.enabled or not simulated:
+        mods.append(workload.protect)
     if HeterogeneityMeasure.from_config(config_of(message)):
-        call = _wrap(dhm_mod, call)
-    if workload.config.privacy.enabled or not is_simulated(context):
-        call = _wrap(workload.protect, call)
+        mods.append(dhm_mod)
+    if plugins:
+        mods += plugins.inner_mods()
+    call: ClientAppCallable = partial(local_update, workload)
+    for mod in reversed(mods):
+        call = _wrap(mod, call)
     return call(message, context)
 
 

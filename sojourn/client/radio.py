@@ -9,6 +9,7 @@ from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
 from sojourn.client.mods.privacy import UPDATE_LEDGER, UpdateDP
+from sojourn.client.plugins import Plugins
 from sojourn.client.workload import Workload
 from sojourn.config import Config, settings
 from sojourn.errors import InputError
@@ -45,6 +46,7 @@ class RadioUnits(Workload):
         if config.is_given("fleet.size") and config.fleet.size != units:
             raise InputError(f"The radio task's nodes are its {units} units: leave fleet.size out.")
         self.config, self.scenario = settings.load(config, {"fleet.size": units}), scenario
+        self.plugins = Plugins.load(config)
         self.agent = _first_agent(config)
         self._shares_all = (edge.shared or ("offsets" if privacy.enabled else "all")) == "all"
         self.model = self.agent if self._shares_all else self.agent.offsets

@@ -10,6 +10,7 @@ from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
 from sojourn.client.mods.privacy import is_simulated, privacy_guard_mod, vault_of
+from sojourn.client.plugins import Plugins
 from sojourn.client.training import Trainer
 from sojourn.client.workload import Workload, device_of
 from sojourn.config import Config, settings
@@ -22,6 +23,7 @@ from sojourn.privacy.frozen import frozen_layers
 from sojourn.privacy.ledger import Ledger, noisy_histogram
 from sojourn.privacy.noise import SecureNoise, SeededNoise, noise_for
 from sojourn.protocol import records
+from sojourn.protocol.codec import from_record, to_record
 from sojourn.protocol.fleet import Assignment, config_of
 from sojourn.protocol.weighting import HeterogeneityMeasure
 from sojourn.tasks import factory, models
@@ -31,6 +33,7 @@ from sojourn.tasks.prepared import PreparedTask
 from sojourn.tasks.task import digest_data, digest_tensors
 
 PERFORMANCE_EXAMPLES = 250
+TRAINER_STATE = "sojourn.trainer"  # the record of a vehicle's state that holds `Trainer.state`
 
 
 class Supervised(Workload):
@@ -39,7 +42,7 @@ class Supervised(Workload):
 
     def __init__(self, config: Config, noised_counts: Floats | None = None) -> None:
         """`noised_counts` are those that this run released before it was broken off."""
-        self.device = device_of(config.device)
+        self.device, self.plugins = device_of(config.device), Plugins.load(config)
         model_seed = int(stream(config.seed, "model").integers(2**32))
         private = config.privacy.enabled  # read here, so that it does not count as the task's
         with settings.watching() as self.settings_read:
@@ -105,10 +108,8 @@ class Supervised(Workload):
     def _budget(self) -> Budget:
         config, privacy = self.config, self.config.privacy
         fair = fair_turns(config.rounds, config.round.vehicles, config.fleet.size)
-        steps, rate = (
-            (privacy.turns or fair) * int(self.full_steps[0]),
-            1 / int(self.epoch_steps[0]),
-        )
+        steps = (privacy.turns or fair) * int(self.full_steps[0])
+        rate = 1 / int(self.epoch_steps[0])
         has_histogram = bool(self.task.classes) or self.noised_counts is not None
         return Budget.calibrate(privacy.epsilon, privacy.delta, rate, steps, has_histogram)
 
@@ -143,10 +144,12 @@ class Supervised(Workload):
     def train(self, message: Message, context: Context, random: np.random.Generator) -> RecordDict:
         vehicle, assignment = int(context.node_config["partition-id"]), Assignment.of(message)
         steps, data = min(assignment.steps, int(self.full_steps[vehicle])), self.data[vehicle]
-        trainer = Trainer(
+        stored = context.state.get(TRAINER_STATE)
+        trainer = (self.plugins.trainer if self.plugins else Trainer)(
             *(self, data, steps, random),
             vehicle=vehicle,
             received=message.content,
+            state=from_record(stored) if stored else {},
             proximal_mu=config_of(message).get(records.PROXIMAL_MU, 0.0),
         )
         ledger, asked = self._ledger(context), self.config.privacy
@@ -162,6 +165,8 @@ class Supervised(Workload):
                 epochs = steps / int(self.epoch_steps[vehicle])
                 share = min(epochs, 1) if self.config.train.count_seen else 1
                 examples = math.ceil(share * len(data))
+        if trainer.state or stored:
+            context.state[TRAINER_STATE] = to_record(trainer.state)
         metrics = {records.EXAMPLES: examples, records.STEPS: steps} | trainer.metrics
         if HeterogeneityMeasure.from_config(config_of(message)):
             metrics |= self._dhm_terms(vehicle, ledger)

@@ -170,9 +170,11 @@ class SGD:
 
     def __init__(self, parameters: list[Tensor], learning_rate: float, momentum: float) -> None:
         self._velocities = {p: torch.zeros_like(p) if momentum else None for p in parameters}
+        self._groups: dict[bool, list[Tensor]] = {}
+        for parameter in parameters:
+            self._groups.setdefault(can_fuse_sgd(parameter), []).append(parameter)
         self._move = partial(
             sgd,
-            fused=all(map(can_fuse_sgd, parameters)),
             foreach=False,
             lr=learning_rate,
             momentum=momentum,
@@ -184,8 +186,10 @@ class SGD:
 
     @torch.no_grad()
     def step(self) -> None:
-        moved: list[Any] = [p for p in self._velocities if p.grad is not None]
-        self._move(moved, [p.grad for p in moved], [self._velocities[p] for p in moved])
+        for fused, group in self._groups.items():
+            if moved := [p for p in group if p.grad is not None]:
+                gradients: list[Any] = [p.grad for p in moved]
+                self._move(moved, gradients, [self._velocities[p] for p in moved], fused=fused)
 
 
 def prepare_process(device: torch.device, seed: int) -> None:

@@ -11,6 +11,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 from torch import nn
 
+from sojourn.client.plugins import Plugins
 from sojourn.config import Config
 from sojourn.config.recipes import noise_is_secret
 from sojourn.errors import InputError
@@ -32,6 +33,7 @@ class Workload(ABC):
     settings_read: Collection[str] = ()  # the keys that the task's own code has read
     # With secret noise, these are the label counts as they were released. They cannot be redrawn.
     noised_counts: Floats | None = None
+    plugins: Plugins | None = None  # the user's mods, trainer and codec
     loads_from_settings = True  # if not, a worker must be sent the loaded workload
     # These have a row for each node.
     examples: Ints

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
 from sojourn.client.mods.privacy import vault_of
@@ -95,6 +95,8 @@ class SecureAggregationMod:
         reply = call_next(message, context)
         if reply.has_error():
             return reply
+        if len(records.of_kind(reply.content, ArrayRecord)) > 1:
+            raise RefusedError("its reply holds further arrays, but masks carry only the model")
         words, steps, training = _encode(terms, received, assignment, message, reply)
         training, certificate = training._replace(settings=settings), certificate or keys.UNSIGNED
         header = report.mask(words, binding, terms.roster, secret, certificate, training)

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import numpy as np
-from flwr.app import ConfigRecord, Context, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import (
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.clientapp.typing import ClientAppCallable
 
 from sojourn.errors import RefusedError
@@ -72,7 +80,7 @@ def privacy_guard_mod(message: Message, context: Context, call_next: ClientAppCa
         names = list(arrays_of(message))
         reply = call_next(message, context)
         arrays, metrics = arrays_of(reply), metrics_of(reply)
-        if sorted(arrays) != sorted(names):
+        if sorted(arrays) != sorted(names) or len(records.of_kind(reply.content, ArrayRecord)) > 1:
             raise RefusedError("its reply holds other arrays than the model's")
         public = MetricRecord({key: metrics[key] for key in PUBLIC_METRICS if key in metrics})
     except RefusedError as error:

@@ -43,8 +43,8 @@ class ClientBackend(Protocol):
     def ask(self, messages: Sequence[Message]) -> list[Message]:
         """Return the replies of stationary nodes at once."""
 
-    def shorten(self, message_id: str, steps: int) -> None:
-        """Let a local update end after fewer steps."""
+    def shorten(self, message_id: str, steps: int) -> Work:
+        """Let a local update end after fewer steps, and return what it costs now."""
 
     def replies(self, message_ids: Sequence[str]) -> list[Message]:
         """Return the replies that the road has delivered."""

@@ -4,7 +4,9 @@ A worker gets its share of the vehicles' messages in one batch, since each messa
 for a poll. A vehicle's state travels with its message, so workers keep nothing.
 
 Our own replies have a known size, so they are computed only when they are fetched, and a lost
-update costs no real time.
+update costs no real time. With a user's code on the vehicles, a reply is computed when its message
+is sent, so that the road can charge its true size. Both ways, a vehicle's new state counts only
+once its reply is fetched.
 """
 
 import itertools
@@ -23,6 +25,7 @@ from sojourn.client.app import MESSAGE_BATCH
 from sojourn.client.mods.privacy import SIMULATED_SETTING, state_vault
 from sojourn.client.workload import Workload
 from sojourn.config import settings
+from sojourn.errors import InputError
 from sojourn.privacy import keys
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.report import Header
@@ -56,6 +59,7 @@ class Envelope:
     content: RecordDict
     state: RecordDict
     error: str = ""
+    ends_run: bool = False  # the error is an InputError, which every vehicle would meet
 
 
 Answer = Envelope | str  # or the reason why the worker gave none
@@ -65,7 +69,7 @@ class BuiltInBackend:
     def __init__(self, grid: Grid, workload: Workload, enrolment: "Enrolment") -> None:
         config, budget = workload.config, workload.budget
         self._grid, self._enrolment = grid, enrolment
-        self._run_config = settings.dump(config)
+        self._run_config, self._is_eager = settings.dump(config), workload.plugins is not None
         if is_on_ray(grid):
             poll_often(grid)
             self._run_config |= broadcast.offer(workload)
@@ -86,16 +90,22 @@ class BuiltInBackend:
 
     def state_dict(self) -> State:
         pending = {name: message_state(message) for name, message in self._pending.items()}
-        return self._enrolment.state_dict() | {"steps_left": self.steps_left, "pending": pending}
+        state = self._enrolment.state_dict() | {"steps_left": self.steps_left, "pending": pending}
+        if self._is_eager:  # these were charged at their size, and may not come out alike again
+            answers = self._answers.items()
+            state["answers"] = {i: vars(a) if isinstance(a, Envelope) else a for i, a in answers}
+        return state
 
     def load_state_dict(self, state: State) -> None:
         self._enrolment.load_state_dict(state)
         self.steps_left = state["steps_left"]
         self._pending = {name: message_from_state(each) for name, each in state["pending"].items()}
+        answers = state.get("answers", {}).items()
+        self._answers = {i: a if isinstance(a, str) else Envelope(**a) for i, a in answers}
 
     def begin(self, vehicles: Sequence[int], messages: Sequence[Message]) -> list[Work]:
         self._pending |= {message.metadata.message_id: message for message in messages}
-        return [Work(self._samples(m), self._reply_bits(m), self._steps(m)) for m in messages]
+        return self._works(messages)
 
     def ask(self, messages: Sequence[Message]) -> list[Message]:
         for index, message in enumerate(messages):
@@ -103,10 +113,11 @@ class BuiltInBackend:
         self._compute(messages)
         return list(map(self._reply, messages))
 
-    def shorten(self, message_id: str, steps: int) -> None:
+    def shorten(self, message_id: str, steps: int) -> Work:
         message = self._pending[message_id]
         self._answers.pop(message_id, None)
         amend(message, replace(Assignment.of(message), steps=steps).to_config())
+        return self._works([message])[0]
 
     def abandon(self, message_id: str, began_training: bool) -> None:
         """Drop an update. Its vehicle keeps the state that it had, but pays for its steps."""
@@ -124,6 +135,11 @@ class BuiltInBackend:
         others = (m for i, m in self._pending.items() if i not in self._answers)
         self._compute(missing, list(itertools.islice(others, spare)))
         return list(map(self._reply, messages))
+
+    def _works(self, messages: Sequence[Message]) -> list[Work]:
+        if self._is_eager:
+            self._compute(messages)
+        return [Work(self._samples(m), self._reply_bits(m), self._steps(m)) for m in messages]
 
     def _compute(self, needed: Sequence[Message], ahead: Sequence[Message] = ()) -> None:
         """Have the workers answer these messages. No vehicle's state changes yet."""
@@ -187,6 +203,12 @@ class BuiltInBackend:
         return Envelope(node, kind, message.content, self._enrolment.state(node))
 
     def _reply_bits(self, message: Message) -> int:
+        if self._is_eager:
+            if isinstance(answer := self._answers[message.metadata.message_id], str):
+                return 0
+            if answer.ends_run:
+                raise InputError(answer.error)
+            return records.bits(answer.content)
         model_bits = 8 * records.arrays_of(message).count_bytes()
         return masked_round.upload_factor(message) * model_bits + self._header_bits
 
@@ -256,7 +278,7 @@ def answer_batch(batch: Message, context: Context, answer: ClientAppCallable) ->
         broadcast.receive(run_config)
     replies = []
     for request in requests:
-        node, content, reason = request.node_id, RecordDict(), ""
+        node, content, reason, ends_run = request.node_id, RecordDict(), "", False
         node_config = {"partition-id": node, SIMULATED_SETTING: True}
         vehicle = Context(context.run_id, node, node_config, request.state, run_config)  # type: ignore[arg-type]
         try:
@@ -265,14 +287,17 @@ def answer_batch(batch: Message, context: Context, answer: ClientAppCallable) ->
                 reason = str(reply.error.reason)
             else:
                 content = reply.content
+        except InputError as error:
+            reason, ends_run = str(error), True
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
-        replies.append(Envelope(node, request.message_type, content, vehicle.state, reason))
+        kind = request.message_type
+        replies.append(Envelope(node, kind, content, vehicle.state, reason, ends_run))
     return Message(pack(replies, {}), reply_to=batch)
 
 
 def pack(envelopes: Sequence[Envelope], run_config: Mapping[str, Any]) -> RecordDict:
-    labels = [(each.node_id, each.message_type, each.error) for each in envelopes]
+    labels = [(each.node_id, each.message_type, each.error, each.ends_run) for each in envelopes]
     batch = RecordDict({MESSAGE_BATCH: ConfigRecord({"index": json.dumps([labels, run_config])})})
     for index, envelope in enumerate(envelopes):
         for part, content in enumerate((envelope.content, envelope.state)):

@@ -68,7 +68,7 @@ class ExternalBackend:
     def ask(self, messages: Sequence[Message]) -> list[Message]:
         return list(self._grid.send_and_receive(messages))
 
-    def shorten(self, message_id: str, steps: int) -> None:
+    def shorten(self, message_id: str, steps: int) -> Work:
         raise NotImplementedError("this work has no steps to stop after")
 
     def replies(self, message_ids: Sequence[str]) -> list[Message]:

@@ -235,7 +235,7 @@ def _await_ready(worker: _Worker) -> None:
 
 
 def _stop(worker: _Worker, grace_s: float = 0.0) -> int | None:
-    """End a worker and return its exit code, which is the worker's own if it ends within `grace_s`."""
+    """End a worker and return its exit code, which is its own if it ends within `grace_s`."""
     process = worker.process
     worker.link.socket.close()
     if isinstance(process, BaseProcess):
