@@ -50,8 +50,10 @@ def resolve(key: str, name: str) -> Any:
     if reference := BUILT_IN[key].get(name.lower()):
         return pkgutil.resolve_name(reference)
     if not plugins.is_reference(name):
-        names = [*BUILT_IN[key], *(["a service's URL"] if key == "scheduler.name" else [])]
-        choices = " or ".join(filter(None, [", ".join(names), "module:Class"]))
+        others = {"scheduler.name": ["a service's URL"], "compression.name": ["none"]}
+        names = [*BUILT_IN[key], *others.get(key, [])]
+        form = "module:attribute" if key == "client.mods" else "module:Class"
+        choices = " or ".join(filter(None, [", ".join(names), form]))
         raise InputError(f"{key} cannot be {name!r}: it should be {choices}.")
     return plugins.load(name, key)
 

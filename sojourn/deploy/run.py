@@ -13,6 +13,7 @@ from sojourn.client.workload import Workload
 from sojourn.config import Config, settings
 from sojourn.deploy.beacons import BEACON_S
 from sojourn.deploy.live_fleet import LiveFleet, Members
+from sojourn.deploy.terms import check_no_plugins
 from sojourn.errors import InputError, RunFailedError
 from sojourn.numerics import Floats, Ints
 from sojourn.privacy.keys import Roster
@@ -28,6 +29,7 @@ MESSAGE_SLACK_S = 15.0  # past the deadline, after which a node that never answe
 
 
 def run_deployed(config: Config, grid: Grid, registry_url: str, on_round: OnRound) -> Summary:
+    check_no_plugins(config)
     if not config.out:
         raise InputError("A run on real nodes needs a folder that is kept: set out=/results/NAME.")
     with FileLock(Path(config.out).parent / ALIVE):

@@ -47,10 +47,19 @@ def check_private(config: Config) -> None:
         raise InputError(
             "On real nodes, task.name is module:attribute, with public test and validation data."
         )
+    check_no_plugins(config)
     if not config.privacy.enabled:
         raise InputError("A real node always trains with DP: leave privacy.enabled on.")
     if config.privacy.seeded:
         raise InputError("A real node always draws secret noise: set privacy.seeded=false.")
+
+
+def check_no_plugins(config: Config) -> None:
+    if config.client.mods or config.client.trainer or config.compression.name not in (None, "none"):
+        raise InputError(
+            "client.mods, client.trainer and compression.name work only in a simulation, since a "
+            "real node sends nothing but its noised update. Leave them out."
+        )
 
 
 @dataclass(frozen=True)

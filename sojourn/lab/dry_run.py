@@ -80,7 +80,7 @@ class DryBackend(TaskCost):
     def ask(self, messages: Sequence[Message]) -> list[Message]:
         return []
 
-    def shorten(self, message_id: str, steps: int) -> None:
+    def shorten(self, message_id: str, steps: int) -> Work:
         raise NotImplementedError("dry rounds are synchronous")
 
     def replies(self, message_ids: Sequence[str]) -> list[Message]:

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from flwr.app import ArrayRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 
 from sojourn.errors import BadReplyError
 
@@ -52,4 +52,11 @@ def _main_record(message: Message, kind: type[Record], usual_name: str) -> Recor
 
 def bits(content: RecordDict) -> int:
     """Return the size of all of a message's records."""
-    return 8 * sum(record.count_bytes() for record in content.values())
+    return 8 * sum(map(_bytes, content.values()))
+
+
+def _bytes(record: ArrayRecord | MetricRecord | ConfigRecord) -> int:
+    try:
+        return record.count_bytes()
+    except ValueError:  # Flower cannot count a ConfigRecord that holds an empty text
+        return sum(len(key) + len(str(value)) for key, value in record.items())

@@ -18,6 +18,7 @@ from flwr.serverapp.strategy import FedAvg, Strategy
 
 from sojourn.errors import BadReplyError
 from sojourn.protocol import records
+from sojourn.protocol.codec import Codec, decode_reply
 from sojourn.protocol.fleet import Fleet, Outcome
 from sojourn.protocol.weighting import Weighting, beta
 from sojourn.protocol.weights import Layout, Vector, Weights
@@ -126,6 +127,7 @@ class Rule(RoundStrategy, FedAvg):
         only the rest of `server_momentum`. Both in full can make an asynchronous rule swing.
     buffers: the names of float arrays that are statistics and not trained weights. Those that
         end in `running_mean` or `running_var` need not be listed.
+    codec: decodes the uploads of nodes that compress them with `CompressionMod`.
     """
 
     SAVED: ClassVar[tuple[str, ...]] = ()  # names what else a checkpoint holds, such as a property
@@ -135,7 +137,7 @@ class Rule(RoundStrategy, FedAvg):
 
     # SecureAggregation sets these three.
     min_cohort = 1
-    upload_factor = 1  # how many times the model's size an upload is
+    upload_factor: float = 1  # how many times the model's size an upload is
     once_a_round = False  # binds asynchronous rounds; the others never ask a vehicle twice
 
     def __init__(
@@ -154,6 +156,7 @@ class Rule(RoundStrategy, FedAvg):
         staleness_is_momentum: bool = False,
         early_stopping: EarlyStopping | None = None,
         buffers: Collection[str] = (),
+        codec: Codec | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -169,6 +172,7 @@ class Rule(RoundStrategy, FedAvg):
             raise ValueError(f"server_momentum must lie in [0, 1), but is {server_momentum}")
         self.staleness_is_momentum = staleness_is_momentum
         self.early_stopping, self.buffers = early_stopping, tuple(buffers)
+        self.codec = codec
         self.selector = ClientSelector(
             scheduler or Random(), predictor or Kinematic(), margin, least_steps
         )
@@ -348,6 +352,8 @@ class Rule(RoundStrategy, FedAvg):
             attempt = known or Attempt(self.round.number, reply.metadata.src_node_id)
             origin = self.rounds.get(attempt.round, self.round)
             try:
+                if self.codec:
+                    decode_reply(self.codec, reply, origin.arrays)
                 update = read_update(reply, attempt, origin, self.layout, rule, self.version)
             except BadReplyError as error:
                 dispatcher.reject(reply, str(error))

@@ -10,6 +10,7 @@ import numpy as np
 from flwr.serverapp.strategy import Strategy
 
 from sojourn import strategies
+from sojourn.client.plugins import Plugins
 from sojourn.client.workload import Workload
 from sojourn.config import Config, recipes, registry, settings
 from sojourn.config.recipes import RADIO_TASK
@@ -60,6 +61,7 @@ def build_strategy(config: Config) -> Rule:
 def check(config: Config) -> None:
     """Raise for what would stop this run's strategy or channel, without loading any data."""
     build_channel(config)
+    Plugins.load(config)
     strategy = build_strategy(config)
     if config.secure_aggregation.enabled:
         strategies.SecureAggregation(strategy, relayed_keys=True)
@@ -76,6 +78,8 @@ def protect(
         for name, tensor in model.named_buffers(remove_duplicate=False)
         if name in saved and tensor.is_floating_point() and not name.endswith(RUNNING_MOMENTS)
     )
+    if (plugins := workload.plugins) and plugins.codec:
+        strategy.codec, strategy.upload_factor = plugins.codec(), plugins.upload_share(model)
     if roster is None:
         return strategy
     _check_cohort(config)

@@ -109,7 +109,7 @@ def _task_rules(
     if config.traffic.source == "parked":
         keys = "round.deadline roadside. scheduler.predictor scheduler.margin traffic.tempo"
         yield "traffic.source", "parked vehicles are always in reach, and have no deadline", keys
-    if workload.task.optimizer:
+    if workload.task.optimizer and not config.client.trainer:
         # FedNova is told the momentum, so that it can weigh the steps.
         momentum = "" if isinstance(strategy, strategies.FedNova) else " train.momentum"
         yield "task.name", "the task makes its own optimizer", f"train.learning-rate{momentum}"

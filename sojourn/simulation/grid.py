@@ -320,6 +320,5 @@ class MobileGrid(LocalGrid, Fleet):
             heard_s = self.now() + self.overhead_s
             steps = max(1, math.ceil((heard_s - (job.downloaded_s or heard_s)) / step_s))
             if steps < work.steps:
-                self._work[message_id] = Work(work.samples, work.reply_bits, steps)
-                self._backend.shorten(message_id, steps)
-                self._timeline.shorten(job, steps * step_s)
+                work = self._work[message_id] = self._backend.shorten(message_id, steps)
+                self._timeline.shorten(job, steps * step_s, work.reply_bits)

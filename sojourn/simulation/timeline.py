@@ -105,10 +105,11 @@ class Timeline:
         job.resume_s, job.bits_left = self.now_s + self.radio.overhead_s, job.download_bits
         self.jobs[job.id] = job
 
-    def shorten(self, job: Job, compute_s: float) -> None:
+    def shorten(self, job: Job, compute_s: float, upload_bits: float) -> None:
         """Let a job that is still computing upload as soon as it has computed this long."""
-        job.compute_s, job.slot_s = compute_s, 0.0
+        job.compute_s, job.slot_s, job.upload_bits = compute_s, 0.0, upload_bits
         if job.downloaded_s is not None:
+            job.bits_left = upload_bits
             job.resume_s = job.downloaded_s + compute_s + self.radio.overhead_s
 
     def advance(self, until_s: float) -> list[Job]:
