@@ -9,6 +9,7 @@ import pytest
 
 from sojourn import simulate
 from sojourn.config import flower_app
+from tests import small_task
 from tests.processes import simulating_superlink
 
 ROOT = Path(__file__).parent.parent
@@ -27,6 +28,22 @@ def test_flower_gives_the_same_run_as_the_local_pool(flwr_run, tmp_path):
     status, output = flwr_run(ROOT / "app", config | {"out": str(tmp_path / "ray")}, *nodes)
     assert status == "finished:completed", output
     assert str(tmp_path / "ray") in output
+    for name in ("attempts.csv", "model.safetensors"):
+        assert (tmp_path / "ray" / name).read_bytes() == (tmp_path / "local" / name).read_bytes()
+
+
+def test_flower_runs_a_users_mod_trainer_and_codec(flwr_run, tmp_path):
+    folder = ROOT / "examples/extending"
+    config = small_task.write(tmp_path) | {
+        "rounds": 2,
+        "strategy.name": f"{folder}/scaffold.py:Scaffold",
+        "client.trainer": f"{folder}/scaffold.py:ScaffoldTrainer",
+        "client.mods": f"{folder}/poisoning.py:poison",
+        "compression.name": f"{folder}/top_k.py:TopK",
+    }
+    assert simulate(config | {"out": tmp_path / "local"}).delivered == 12
+    status, output = flwr_run(ROOT / "app", config | {"out": str(tmp_path / "ray")})
+    assert status == "finished:completed", output
     for name in ("attempts.csv", "model.safetensors"):
         assert (tmp_path / "ray" / name).read_bytes() == (tmp_path / "local" / name).read_bytes()
 
