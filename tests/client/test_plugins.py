@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 
 from sojourn import cli, simulate
 from sojourn.client import CompressionMod, SecureAggregationMod, privacy_guard_mod
-from sojourn.client.app import app, workload_of
+from sojourn.client.app import app, forget_workload, keep_workload
+from sojourn.client.supervised import Supervised
 from sojourn.config import settings
 from sojourn.errors import InputError
 from sojourn.protocol import records
@@ -165,9 +166,10 @@ def test_what_only_a_reply_shows_ends_the_run_at_the_first(config, changes, plug
 
 
 def test_under_dp_a_codec_gets_the_noised_change(config):
-    noisy = DP | {"privacy.epsilon": 0.5}
+    usual = DP | {"train.learning-rate": 1.0}
+    noisy = usual | {"privacy.epsilon": 0.5}
     plain, coded = simulate(config(noisy, "plain")), simulate(config(noisy, codec="Rounds"))
-    other_noise = simulate(config(DP, "other"))
+    other_noise = simulate(config(usual, "other"))
     assert 0 < abs(weights(coded) - weights(plain)).max() < 1 / 64
     assert abs(weights(other_noise) - weights(plain)).max() > 1 / 64
     assert coded.epsilon == plain.epsilon
@@ -189,8 +191,10 @@ class Road:
     """Vehicle 0 stands beside the unit, and is trained for by one forked worker."""
 
     def __init__(self, values, pool):
-        self.workload = workload = workload_of(settings.dump(settings.load(values)))
+        self.workload = workload = Supervised(settings.load(values))
+        keep_workload(workload)
         self.backend = BuiltInBackend(pool(), workload, Enrolment(workload))
+        self.backend.step_samples = np.full(6, 100.0)  # a second a step
         paths = traffic(*[stands(10)] * 6)
         self.grid = MobileGrid(None, CALM, min_vehicles=0, backend=self.backend, traffic=paths)
 
@@ -214,6 +218,7 @@ def road(config):
         return pools[-1]
 
     yield lambda changes=None, **plugins: Road(config(changes, **plugins), pool)
+    forget_workload()
     for each in pools:
         each.close()
 
@@ -237,7 +242,7 @@ def test_a_lost_update_leaves_the_state_as_it_was(road):
 
 
 def test_a_lost_update_is_paid_for_once_and_only_if_it_began(road):
-    road = road(DP, codec="Rounds")
+    road = road(DP | {"privacy.turns": 3}, codec="Rounds")
     budget = int(road.backend.steps_left[0])
     road.grid.cancel(road.send(1))
     ids = road.send(2)
@@ -301,7 +306,7 @@ def test_the_public_mods_refuse_further_arrays_and_do_not_drop_them(caplog):
 @pytest.mark.parametrize("kind", ["mods", "trainer", "codec"])
 def test_a_deployment_refuses_them(config, tmp_path, kind):
     ((key, name),) = config(**{kind: "Pads"}).items() - config().items()
-    command = ["deploy", "init", str(tmp_path / "fleet"), "--set", f"{key}={name}"]
+    command = ["deploy", "init", str(tmp_path / "fleet"), "--vehicles=5", f"--set={key}={name}"]
     result = CliRunner().invoke(cli.app, command)
     assert result.exit_code == 2
     assert "only in a simulation" in " ".join(result.output.split())
