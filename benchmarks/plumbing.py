@@ -36,9 +36,9 @@ def echo(message, context=None):
     return Message(message.content, reply_to=message)
 
 
-def compare(title, unit, scale, ours, library):
+def compare(title, unit, scale, ours, library, rounds=20):
     """Alternate between the two, so that a busy machine slows both alike."""
-    times_s = [[timeit.timeit(each, number=5) / 5 for each in (ours, library)] for _ in range(40)]
+    times_s = [[timeit.timeit(each, number=1) for each in (ours, library)] for _ in range(rounds)]
     report(title, unit, *(scale * statistics.median(each) for each in zip(*times_s, strict=True)))
 
 
@@ -67,7 +67,7 @@ def optimizers():
     for each in weights:
         each.grad = torch.ones_like(each)
     ours, library = SGD(weights, 0.1, 0.5), torch.optim.SGD(weights, 0.1, 0.5, fused=True)
-    compare("SGD, a step of LeNet", "µs", 1e6, ours.step, library.step)
+    compare("SGD, a step of LeNet", "µs", 1e6, ours.step, library.step, rounds=2000)
     codes = (FIRST_STEP.format(name) for name in ("SGD", "torch.optim.SGD"))
     first_s = (float(subprocess.check_output([sys.executable, "-c", code])) for code in codes)
     report("SGD, a worker's first step", "ms", *(1e3 * each for each in first_s))
@@ -76,5 +76,5 @@ def optimizers():
 if __name__ == "__main__":
     print(f"{'':<34}{'Ours':>12}{'Library':>12}")
     pools("Pool, ten LeNets there and back", LENET)
-    pools("Pool, ten models of 4 MB", [1 << 20])
+    pools("Pool, ten models of 2 MB", [1 << 19])
     optimizers()

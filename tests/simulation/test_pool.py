@@ -29,7 +29,7 @@ def task():
     return sojourn.Task(lambda: torch.nn.Linear(4, 4), parts[1:], parts[0])
 """
 SCRIPT = """
-from sojourn.server import local
+from sojourn.simulation import local
 
 print("began", flush=True)
 pool = local.WorkerPool
@@ -40,7 +40,7 @@ for fork in (True, False):
 """
 SPAWNING = """
 from pathlib import Path
-from sojourn.server import local
+from sojourn.simulation import local
 from sojourn.simulation.backends.pool import WorkerPool
 
 def spawning(*arguments, **options):
