@@ -28,7 +28,7 @@ from sojourn.numerics import stream
 from sojourn.protocol import records
 from sojourn.protocol.codec import Codec, CompressionMod, decode, to_record
 from sojourn.protocol.weights import Layout
-from sojourn.tasks.state import to_arrays
+from sojourn.tasks.prepared import to_arrays
 
 MODS, TRAINER, CODEC = "client.mods", "client.trainer", "compression.name"
 _UNMASK = "set secure-aggregation.enabled=false"

@@ -18,10 +18,9 @@ from sojourn.config.plugins import describe
 from sojourn.config.recipes import noise_is_secret
 from sojourn.errors import InputError, RefusedError
 from sojourn.numerics import Floats, Ints, stream
-from sojourn.privacy.budget import Budget, fair_turns, histogram_noise
-from sojourn.privacy.frozen import frozen_layers
-from sojourn.privacy.ledger import Ledger, noisy_histogram
-from sojourn.privacy.noise import SecureNoise, SeededNoise, noise_for
+from sojourn.privacy.budget import Budget, fair_updates, histogram_noise
+from sojourn.privacy.ledger import Ledger, SecureNoise, SeededNoise, noise_for, noisy_histogram
+from sojourn.privacy.torch_models import convert, frozen_layers
 from sojourn.protocol import records
 from sojourn.protocol.codec import from_record, to_record
 from sojourn.protocol.fleet import Assignment, config_of
@@ -57,7 +56,7 @@ class Supervised(Workload):
         if noise_is_secret(config):
             self._release_counts(noised_counts)
         self.converted = _make_private(self.task) if config.privacy.enabled else []
-        self.relative_cost = cost.relative_to_lenet(self.model, self.task.trial_data)
+        self.relative_cost = models.relative_to_lenet(self.model, self.task.trial_data)
         inputs, targets = self.task.test.batch(np.arange(4) % len(self.task.test))
         fuse = self.device.type == "cpu" and not config.privacy.enabled
         optimise_convolutions(
@@ -107,7 +106,7 @@ class Supervised(Workload):
 
     def _budget(self) -> Budget:
         config, privacy = self.config, self.config.privacy
-        fair = fair_turns(config.rounds, config.round.vehicles, config.fleet.size)
+        fair = fair_updates(config.rounds, config.round.vehicles, config.fleet.size)
         steps = (privacy.turns or fair) * int(self.full_steps[0])
         rate = 1 / int(self.epoch_steps[0])
         has_histogram = bool(self.task.classes) or self.noised_counts is not None
@@ -156,7 +155,7 @@ class Supervised(Workload):
         with self._logits_adjusted(vehicle, ledger):
             if ledger:
                 account = ledger.account()
-                cap = account.budget.steps_within(asked.epsilon, asked.delta)
+                cap = account.steps_within(asked.epsilon, asked.delta)
                 seeded = random if is_simulated(context) and not self.has_secret_noise else None
                 steps = trainer.train_privately(ledger, cap, seeded, assignment.train_s)
                 examples = account.examples
@@ -222,14 +221,14 @@ class Supervised(Workload):
 
 def _make_private(task: PreparedTask) -> list[str]:
     """Convert the model for DP-SGD, choose how it is clipped, and return what was replaced."""
-    from sojourn.privacy import conversion, verification  # Opacus takes a second to import
+    from sojourn.privacy import verification  # Opacus takes a second to import
 
-    rows = np.linspace(0, len(task.test) - 1, conversion.DUMMY_ROWS).astype(np.int64)
+    rows = np.linspace(0, len(task.test) - 1, verification.DUMMY_ROWS).astype(np.int64)
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # every process must choose alike
             task.start_training()
-            converted = conversion.convert(task.model)
+            converted = convert(task.model)
             task.frozen = frozen_layers(task.model)
             task.method = verification.choose_method(task.model, task.loss, *task.test.batch(rows))
     except Exception as error:

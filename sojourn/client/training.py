@@ -17,11 +17,11 @@ from torch.optim.sgd import sgd
 from sojourn.client.mods.privacy import is_simulated
 from sojourn.numerics import Ints, stream
 from sojourn.privacy.ledger import Ledger
-from sojourn.privacy.precision import can_fuse_sgd, unfuse_where_wrong
+from sojourn.privacy.torch_models import can_fuse_sgd, unfuse_where_wrong
 from sojourn.protocol import records
 from sojourn.protocol.fleet import config_of
-from sojourn.tasks.examples import Examples
-from sojourn.tasks.state import load_arrays, to_arrays
+from sojourn.tasks.prepared import load_arrays, to_arrays
+from sojourn.tasks.task import Examples
 
 if TYPE_CHECKING:
     from sojourn.client.supervised import Supervised
@@ -144,7 +144,7 @@ class Trainer:
             clip=self.config.privacy.clip,
             cap=cap,
             seeded=seeded,
-            most_s=timeout_s,
+            timeout_s=timeout_s,
             before_step=self.correct_gradients,
             method=self._task.method,
         )

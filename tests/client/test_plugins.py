@@ -18,7 +18,7 @@ from sojourn.simulation import MobileGrid, local
 from sojourn.simulation.backends.builtin import BuiltInBackend, Enrolment
 from sojourn.simulation.backends.pool import WorkerPool
 from sojourn.strategies import FedAvg, SecureAggregation
-from sojourn.tasks.state import to_arrays
+from sojourn.tasks.prepared import to_arrays
 from tests import small_task
 from tests.server.test_resume import break_off, results
 from tests.stage import CALM, Nodes, adds, answer, arrays, stands, table, traffic

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from sojourn.client.training import SGD
-from sojourn.tasks.fusion import tune
+from sojourn.tasks.fusion import optimise_convolutions
 
 
 class Written(nn.Module):

@@ -19,8 +19,7 @@ from flwr.clientapp.typing import ClientAppCallable
 from sojourn.errors import RefusedError
 from sojourn.numerics import stream
 from sojourn.privacy.budget import Budget
-from sojourn.privacy.ledger import Ledger
-from sojourn.privacy.noise import noise_for
+from sojourn.privacy.ledger import Ledger, noise_for
 from sojourn.privacy.vault import FileVault, MemoryVault, Vault
 from sojourn.protocol import records
 from sojourn.protocol.flower_internals import error_reply
@@ -128,7 +127,7 @@ class UpdateDP:
             else stream(self.seed, "update", context.node_id, account.spent)
         )
         noise = noise_for(ledger.vault, seeded)
-        ledger.charge(1, account.budget.steps_within(self.epsilon, self.delta))
+        ledger.charge(1, account.steps_within(self.epsilon, self.delta))
 
         # Whether training failed depends on the data too, so a failure is sent as a zero update.
         delta: Vector = np.zeros(received.layout.parameter_count)
