@@ -2,7 +2,7 @@
 #
 #   sojourn run --set strategy.name=examples/extending/scaffold.py:Scaffold \
 #     --set client.trainer=examples/extending/scaffold.py:ScaffoldTrainer \
-#     --set strategy.recipe=paper --set train.momentum=0 --set train.epochs=1 \
+#     --set train.momentum=0 --set strategy.server-momentum=0 \
 #     --set privacy.enabled=false --set secure-aggregation.enabled=false
 
 import numpy as np
