@@ -28,6 +28,7 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 Sums = dict[Tensor, Tensor]  # by parameter, in at least single precision
+ClassShares = tuple[float, ...]  # of the clip, for each class; empty if none were measured
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,12 @@ class PublicMean(TorchFunctionMode):
             return func(*args, **kwargs)
         (outputs, targets), weight, reduction = args, kwargs["weight"], kwargs["reduction"]
         legacy = kwargs["size_average"] is not None or kwargs["reduce"] is not None
-        if legacy or reduction == "none" or targets.is_floating_point():
+        if legacy or reduction == "none":
+            return func(*args, **kwargs)
+        if targets.is_floating_point():  # of probabilities, torch's own mean is public already
+            if weight is not None and targets.numel() == len(weight):
+                wide = widened(weight.detach())
+                self._add_share((targets.flatten() * wide).sum(), wide)
             return func(*args, **kwargs)
         usual_weight: Tensor | float = 1.0
         if weight is not None:
@@ -74,9 +80,33 @@ class PublicMean(TorchFunctionMode):
             usual_weight = (wide > 0).sum() / torch.where(wide > 0, 1 / wide, 0).sum()
             if targets.numel() == 1:  # among several targets, clipping keeps the proportions
                 own = wide.gather(0, targets.reshape(1).long().clamp(0, len(wide) - 1))[0]
-                self.shares.append(torch.where(own > 0, own / wide.max(), 1))
+                self._add_share(own, wide)
         terms = widened(func(outputs, targets, **kwargs | {"reduction": "none"}))
         return terms.sum() if reduction == "sum" else terms.mean() / usual_weight
+
+    def _add_share(self, own: Tensor, weights: Tensor) -> None:
+        self.shares.append(torch.where(own > 0, own / weights.max(), 1))
+
+
+def class_labels(targets: Tensor, classes: int) -> Tensor:
+    """Return each record's class, or -1 if its target is neither a class's number nor one-hot."""
+    rows = widened(targets).reshape(len(targets), math.prod(targets.shape[1:]))
+    if rows.shape[1] == 1:
+        labels = rows[:, 0].long()
+        is_label = labels == rows[:, 0]
+    else:
+        labels = (rows == 1).long().argmax(dim=1)
+        is_label = (rows == functional.one_hot(labels, rows.shape[1])).all(dim=1)
+    return torch.where(is_label & (labels >= 0) & (labels < classes), labels, -1)
+
+
+def _shares(found: Tensor | float, measured: ClassShares, targets: Tensor) -> Tensor | float:
+    """Return each record's share of the clip, which is at most 1 and depends on no other record."""
+    if not measured:
+        return found
+    labels = class_labels(targets, len(measured))
+    by_class = torch.tensor(measured, device=targets.device).clamp(0, 1)
+    return torch.where(labels >= 0, by_class[labels], found)
 
 
 def record_loss(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,7 +130,14 @@ def _batch_loss(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[Tensor, T
     return values.sum(), shares
 
 
-def clipped_sum(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor, clip: float) -> Sums:
+def clipped_sum(
+    model: nn.Module,
+    loss: Loss,
+    inputs: Tensor,
+    targets: Tensor,
+    clip: float,
+    class_shares: ClassShares = (),
+) -> Sums:
     """Sum the records' gradients, each clipped to `clip`, and leave out any that is not finite.
 
     No record moves the sum by more than `clip`, if `choose_method` lets the model run in batches.
@@ -114,17 +151,24 @@ def clipped_sum(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor, c
     found = [gradients for gradients in found if gradients.parameter.requires_grad]
     norms = torch.stack([gradients.squared_norms for gradients in found]).sum(dim=0).sqrt()
     if (finite := norms.isfinite()).all():
-        weights = _clip_factors(norms, clip * shares)
+        weights = _clip_factors(norms, clip * _shares(shares, class_shares, targets))
         return {gradients.parameter: gradients.weighted_sum(weights) for gradients in found}
     # A weight of zero would not undo a NaN. The suspects go alone, in case one spoilt the others.
-    sums = clipped_sum_one_by_one(model, loss, inputs[~finite], targets[~finite], clip)
+    sums = clipped_sum_one_by_one(
+        model, loss, inputs[~finite], targets[~finite], clip, class_shares
+    )
     if finite.any():
-        add(sums, clipped_sum(model, loss, inputs[finite], targets[finite], clip))
+        add(sums, clipped_sum(model, loss, inputs[finite], targets[finite], clip, class_shares))
     return sums
 
 
 def clipped_sum_one_by_one(
-    model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor, clip: float
+    model: nn.Module,
+    loss: Loss,
+    inputs: Tensor,
+    targets: Tensor,
+    clip: float,
+    class_shares: ClassShares = (),
 ) -> Sums:
     """Compute that sum by plain autograd. No pass sees two records, so any model is bounded."""
     sums: Sums = {}
@@ -135,7 +179,7 @@ def clipped_sum_one_by_one(
             gradients, share = _record_gradients(model, loss, *record, copies=2)
         norms = [torch.linalg.vector_norm(gradient) for gradient in gradients.values()]
         if norms and (norm := torch.stack(norms).norm()).isfinite():
-            weight = _clip_factors(norm, clip * share)
+            weight = _clip_factors(norm, clip * _shares(share, class_shares, record[1])).squeeze()
             add(sums, {parameter: weight * part for parameter, part in gradients.items()})
     return sums
 

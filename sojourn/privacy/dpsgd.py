@@ -119,14 +119,14 @@ def train_privately(
         """Leave out a record that fails, found by halving, since an error would reveal it."""
         if method.batched:
             with contextlib.suppress(Exception):
-                return clipped_sum(model, loss, *batches(rows), clip)
+                return clipped_sum(model, loss, *batches(rows), clip, method.class_shares)
         sums: Sums = {}
         if len(rows) > 1:
             for half in np.array_split(rows, 2):
                 add(sums, sum_of(half))
             return sums
         with contextlib.suppress(Exception):
-            sums = clipped_sum_one_by_one(model, loss, *batches(rows), clip)
+            sums = clipped_sum_one_by_one(model, loss, *batches(rows), clip, method.class_shares)
         return sums
 
     for taken in range(1, granted + 1):

@@ -1,5 +1,6 @@
 """Choosing a sound way to clip a model's gradients, on data that is public or made up."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sojourn.errors import RefusedError
 from sojourn.privacy import clipping, torch_models
-from sojourn.privacy.clipping import Loss, Sums, clipped_sum, clipped_sum_one_by_one
+from sojourn.privacy.clipping import ClassShares, Loss, Sums, clipped_sum, clipped_sum_one_by_one
 from sojourn.privacy.torch_models import frozen_layers, preserved, seeded, start_training, widened
 
 TRIAL_CLIP = 1e-4  # so small that every record is clipped, and a wrong norm shows
@@ -18,6 +19,9 @@ TOLERANCE = 1e-2  # of a parameter's gradient; rounding can tip a ReLU over
 DUMMY_ROWS = 4
 OUTLIER_SCALE = 1e4
 MAX_TRIAL_CLASSES = 64
+PUBLIC_ROWS = 256  # enough to tell class labels from the targets of a regression
+MAX_WEIGHED_CLASSES = 1000
+CONFIDENCES = (0.2, 0.5, 0.8)  # made-up outputs for a record's own class
 
 aten = torch.ops.aten
 
@@ -28,6 +32,7 @@ class Method:
 
     batched: bool  # or else each record takes a pass of its own, which is always sound
     averaged: bool = True  # the loss is the records' mean, and not their sum
+    class_shares: ClassShares = ()
 
 
 class _WithoutNoise(TorchDispatchMode):
@@ -53,6 +58,7 @@ def choose_method(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor)
     """
     start_training(model, frozen_layers(model))
     torch_models.check(model)
+    public_targets = targets
     if not len(inputs):
         inputs, targets = _made_up(inputs), _made_up_targets(targets)
     rows = torch.linspace(0, len(inputs) - 1, DUMMY_ROWS).long()
@@ -67,10 +73,14 @@ def choose_method(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor)
             raise
         except Exception:  # not every model can take such records
             pass
+        with torch.no_grad():
+            outputs = model(inputs.clone())
+        class_shares = _class_shares(loss, outputs, public_targets)
     methods = [method for method in trials if method]
     return Method(
         batched=bool(methods) and all(method.batched for method in methods),
         averaged=all(method.averaged for method in methods),
+        class_shares=class_shares,
     )
 
 
@@ -144,10 +154,7 @@ def _is_averaged(loss: Loss, outputs: Tensor, targets: Tensor) -> bool:
         outputs = outputs[torch.arange(len(targets)) % len(outputs)]
 
     def slope(rows: slice) -> Tensor:
-        leaf = outputs[rows].detach().requires_grad_()
-        with preserved(loss):
-            value, _ = clipping.record_loss(loss, leaf.clone(), targets[rows].clone())
-            return widened(torch.autograd.grad(value, leaf, materialize_grads=True)[0])
+        return _slope(loss, outputs[rows], targets[rows])[0]
 
     apart = torch.cat([slope(slice(row, row + 1)) for row in range(len(targets))])
     together = slope(slice(None))
@@ -161,6 +168,55 @@ def _is_averaged(loss: Loss, outputs: Tensor, targets: Tensor) -> bool:
         "its loss of a batch is neither the mean nor the sum of each record's own loss, "
         "so it cannot be clipped record by record"
     )
+
+
+def _slope(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the loss's gradient in the outputs, and the share of the clip that it states."""
+    leaf = outputs.detach().requires_grad_()
+    with preserved(loss):
+        value, share = clipping.record_loss(loss, leaf.clone(), targets.clone())
+        return widened(torch.autograd.grad(value, leaf, materialize_grads=True)[0]), share
+
+
+def _class_shares(loss: Loss, outputs: Tensor, targets: Tensor) -> ClassShares:
+    """Measure the loss's weight for each class, over the largest, on made-up outputs.
+
+    A weight is a factor by which one class's gradient exceeds another's whenever the outputs
+    are equally right for both. The result is empty if the targets are no class labels, if there
+    are no such factors, or if they add nothing to the weights that `PublicMean` finds.
+    """
+    width, target_width = outputs[0].numel(), math.prod(targets.shape[1:])
+    classes = max(width, 2)
+    if loss is nn.functional.cross_entropy or classes > MAX_WEIGHED_CLASSES:
+        return ()
+    if target_width not in (1, width) or (clipping.class_labels(targets, classes) < 0).any():
+        return ()
+    own = torch.eye(classes)
+    labels = torch.arange(classes) if target_width == 1 else own
+    labels = labels.to(targets).reshape(classes, 1, *targets.shape[1:])
+    right = torch.tensor(CONFIDENCES)[:, None, None]
+    if width > 1:  # these serve as logits and as probabilities
+        candidates = [own * right + (1 - own) * (1 - right) / (classes - 1)]
+    else:  # a single output is a logit, or else a probability
+        candidates = [torch.cat([wrong, right], dim=1) for wrong in (-right, 1 - right)]
+    rounding = max(1e-3, 4 * torch.finfo(outputs.dtype).eps)
+    for candidate in candidates:
+        made_up = candidate.to(outputs).reshape(len(right), classes, 1, *outputs.shape[1:])
+        with contextlib.suppress(Exception):  # not every loss can take such outputs
+            shares, stated = _relative_slopes(loss, made_up, labels)
+            if torch.allclose(shares, shares[0], rtol=rounding):
+                measured = torch.where(shares[0] > 0, shares[0], 1)
+                is_known = torch.allclose(measured, stated, rtol=max(TOLERANCE, rounding))
+                return () if is_known else tuple(measured.tolist())
+    return ()
+
+
+def _relative_slopes(loss: Loss, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each class's slope over the steepest, for each set of outputs, and its stated share."""
+    found = [_slope(loss, *record) for each in outputs for record in zip(each, labels, strict=True)]
+    norms = torch.stack([slope.norm().float() for slope, _ in found]).view(len(outputs), -1)
+    stated = torch.stack([share.float() for _, share in found[: len(labels)]])
+    return norms / norms.amax(dim=1, keepdim=True), stated
 
 
 def _randomise(model: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -17,6 +18,7 @@ from sojourn.privacy import dpsgd, torch_models
 from sojourn.privacy.budget import Budget
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import MemoryVault
+from sojourn.privacy.verification import choose_method
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 cross_entropy = functional.cross_entropy
@@ -234,6 +236,63 @@ def test_class_weights_count_whether_or_not_a_record_is_clipped(loss):
         expected = factors[0] * alone[0] + factors[1] * alone[1]
         found = clipped(model, x, y, loss=loss, clip=clip)
         assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+def focal(out, y):
+    losses = functional.binary_cross_entropy_with_logits(out[:, 0], y.float(), reduction="none")
+    return ((0.25 + 0.5 * y) * (1 - (-losses).exp()) ** 2 * losses).mean()
+
+
+def by_hand(out, y):
+    return (cross_entropy(out, y, reduction="none") * WEIGHTS[y]).mean()
+
+
+LABELS, ONE_HOT, BINARY = torch.arange(3), torch.eye(3), torch.tensor([[0.0], [1.0]])
+
+
+@pytest.mark.parametrize("batched", [True, False])
+@pytest.mark.parametrize(
+    ("width", "y", "loss", "shares"),
+    [
+        (3, LABELS, by_hand, [1 / 3, 1, 1]),
+        (3, ONE_HOT, lambda out, y: by_hand(out, y.argmax(1)), [1 / 3, 1, 1]),
+        (3, ONE_HOT, nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1), [1 / 3, 1, 1]),
+        (1, BINARY, nn.BCEWithLogitsLoss(pos_weight=torch.tensor([19.0])), [1 / 19, 1]),
+        (1, BINARY, lambda out, y: ((4 - 3 * y) * (out - y).square()).mean(), [1, 1 / 4]),
+        (1, LABELS[:2], focal, [1 / 3, 1]),
+    ],
+)
+def test_a_class_gets_its_weights_share_of_the_clip(width, y, loss, shares, batched):
+    model, x = nn.Linear(4, width), torch.randn(len(y), 4)
+    method = choose_method(model, loss, x, y)
+    assert method.batched
+    step = partial(clipped, model, loss=loss, clip=1e-3, method=replace(method, batched=batched))
+    alone = torch.stack([step(x[n, None], y[n, None]) for n in range(len(y))])
+    assert (alone.norm(dim=1) / 1e-3).tolist() == pytest.approx(shares, rel=1e-3)
+    assert torch.allclose(step(x, y), alone.sum(dim=0), atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("width", "y", "loss"),
+    [
+        (3, LABELS, nn.CrossEntropyLoss(label_smoothing=0.1, ignore_index=1)),
+        (3, LABELS, lambda out, y: cross_entropy(out + WEIGHTS.log(), y)),
+        (3, ONE_HOT, nn.MSELoss()),
+        (1, BINARY, nn.BCEWithLogitsLoss()),
+        (1, BINARY, nn.MSELoss()),
+        (1, BINARY, nn.PoissonNLLLoss()),
+        (1, torch.tensor([[0.0], [0.4], [1]]), lambda o, y: ((1 + y) * (o - y).square()).mean()),
+    ],
+)
+def test_an_unweighted_loss_or_a_regression_has_no_class_shares(width, y, loss):
+    assert not choose_method(nn.Linear(4, width), loss, torch.randn(len(y), 4), y).class_shares
+
+
+@pytest.mark.parametrize("target", [-1, 0.5, 7, 1e30, torch.nan])
+def test_a_target_that_is_no_label_gets_no_more_than_the_clip(target):
+    loss = nn.BCEWithLogitsLoss(pos_weight=torch.tensor([19.0]))
+    found = clipped(nn.Linear(4, 1), torch.ones(1, 4), BINARY[1:] * target, loss=loss, clip=0.01)
+    assert found.norm() <= 0.01 + 1e-8
 
 
 def test_ignored_targets_add_nothing_and_the_others_count_alike():
