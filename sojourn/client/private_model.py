@@ -13,7 +13,7 @@ def make_private(task: PreparedTask) -> list[str]:
     """Convert the model in place, choose how it is clipped, and return what was replaced."""
     from sojourn.privacy import verification  # Opacus takes a second to import
 
-    rows = np.linspace(0, len(task.test) - 1, verification.DUMMY_ROWS).astype(np.int64)
+    rows = np.linspace(0, len(task.test) - 1, verification.PUBLIC_ROWS).astype(np.int64)
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # every process must choose alike
