@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.optim import Optimizer
 
 from sojourn.errors import RefusedError
 
@@ -121,6 +122,38 @@ def _stand_in(layer: nn.Module) -> nn.Module | None:
 def widened(values: Tensor) -> Tensor:
     """Return the values in at least single precision. Integers stay as they are."""
     return values.float() if values.dtype in HALVES else values
+
+
+def with_master_weights(
+    make: Callable[[list[nn.Parameter]], Optimizer], parameters: list[nn.Parameter]
+) -> Optimizer:
+    """Make an optimizer that steps on float32 copies of the 16-bit parameters.
+
+    In float16, Adam's epsilon and its squared gradients round to zero, and it divides by them.
+    """
+    masters = {p: p.detach().float() for p in parameters if p.dtype in HALVES}
+    if not masters:
+        return make(parameters)
+
+    @contextlib.contextmanager
+    def in_float32() -> Iterator[None]:
+        halves = [(p, p.data, p.grad) for p in masters]
+        for p, half, gradient in halves:
+            # A weight that the model has written to since the last step keeps its new value.
+            p.data = torch.where(masters[p].to(half) == half, masters[p], half)
+            p.grad = None if gradient is None else gradient.float()
+        try:
+            yield
+        finally:
+            for p, half, gradient in halves:
+                masters[p] = p.data
+                p.data = half.copy_(p.data)
+                p.grad = gradient
+
+    with in_float32():  # some optimizers make their state at once
+        optimizer = make(parameters)
+    optimizer.step = in_float32()(optimizer.step)  # type: ignore[method-assign]
+    return optimizer
 
 
 def can_fuse_sgd(parameter: Tensor) -> bool:

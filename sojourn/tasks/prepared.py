@@ -18,7 +18,12 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from sojourn.config.plugins import describe
 from sojourn.errors import InputError
 from sojourn.numerics import Ints
-from sojourn.privacy.torch_models import frozen_layers, preserved, start_training
+from sojourn.privacy.torch_models import (
+    frozen_layers,
+    preserved,
+    start_training,
+    with_master_weights,
+)
 from sojourn.protocol.weights import pack, view
 from sojourn.tasks.task import CPU, Data, Examples, Measure, Task, as_examples
 
@@ -27,6 +32,8 @@ if TYPE_CHECKING:
 
 EVALUATION_BATCH = 250  # small enough to stay in the processor's cache
 MAX_MEMORY_SHARE = 0.5  # for the outputs, since a measure needs room to work in
+# A metric cannot take these names, which are the other columns of rounds.csv.
+RESERVED_NAMES = ("round", "virtual_s", "wall_s", "scheduled", "delivered", "loss", "private_steps")
 _CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _PLAIN_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCEWithLogitsLoss)
 
@@ -52,12 +59,13 @@ class PreparedTask:
         self.validation = None
         if task.validation is not None:
             self.validation = _checked(task.validation, "the validation set")
-        self.optimizer = task.optimizer
+        self.optimizer = partial(with_master_weights, task.optimizer) if task.optimizer else None
         self.trial_data = self.test if private else self.vehicles[0]
         trial_name = "the test set" if private else "vehicle 0"
         with blamed("The task cannot make its model"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self.model = task.model()
+            _refuse_bfloat16(self.model)
             self.frozen = frozen_layers(self.model)
             self.model.eval()
             # Lazy layers draw their weights on the first call, which must be seeded too.
@@ -72,6 +80,11 @@ class PreparedTask:
         self.loss = task.loss or (nn.functional.cross_entropy if labelled else squared_error)
         self.metrics: dict[str, Measure] = {"accuracy": accuracy} if self.classes else {}
         self.metrics = self.metrics if task.metrics is None else dict(task.metrics)
+        if taken := [name for name in self.metrics if name in RESERVED_NAMES]:
+            raise InputError(
+                f"The task has a metric named {taken[0]!r}, but rounds.csv has a column of that "
+                f"name already. Give it a name other than {', '.join(RESERVED_NAMES)}."
+            )
         self.move_measures(CPU)  # an earlier run of the same task may have moved them
         self._try_out()
 
@@ -191,6 +204,15 @@ def _readable_labels(data: Examples) -> list[int]:
         with suppress(Exception):
             labels += as_labels(data.batch(np.array([row]))[1])
     return labels
+
+
+def _refuse_bfloat16(model: nn.Module) -> None:
+    for name, tensor in model.state_dict().items():
+        if tensor.dtype == torch.bfloat16:
+            raise InputError(
+                f"The task's model holds {name!r} in bfloat16, which Sojourn cannot send. "
+                "Convert the model and its inputs with .float() or .half()."
+            )
 
 
 def _checked(data: Data, name: str, may_be_empty: bool = False) -> Examples:

@@ -115,7 +115,7 @@ class Task:
     validation: public data, which the server and DHM may decide on.
     loss: by default cross-entropy for class labels, and else the mean squared error.
     optimizer: makes an optimizer from the parameters. By default, SGD with the `train` settings.
-    metrics: by name, each taken on the whole test set. By default, `accuracy` for class labels.
+    metrics: by name, each taken on the whole test set. They replace the default, `accuracy`.
     """
 
     model: Callable[[], nn.Module]

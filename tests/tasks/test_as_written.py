@@ -16,6 +16,7 @@ from sojourn.config import settings
 from sojourn.errors import InputError
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import MemoryVault
+from sojourn.server.journal import ROUND_COLUMNS
 from sojourn.tasks import factory
 from sojourn.tasks.prepared import PreparedTask
 from sojourn.tasks.task import CPU
@@ -138,6 +139,42 @@ def test_float16_weights_move(load, private, model, own):
     update(workload)
     assert weight.isfinite().all()
     assert (weight != before).float().mean() > 0.9
+
+
+@both_ways
+@pytest.mark.parametrize("own", [torch.optim.Adam, torch.optim.Adagrad])
+def test_an_adaptive_optimizer_trains_float16_weights(load, private, own):
+    x = X.half().index_fill(1, torch.tensor(0), 0)  # so that some gradients are zero
+    workload = load(task_of(lambda: nn.Linear(8, 2).half(), x, optimizer=own), private)
+    before = workload.model.weight.detach().clone()
+    update(workload)
+    assert workload.model.weight.dtype == torch.float16
+    assert 0 < (workload.model.weight - before).abs().max() < 0.03
+
+
+def test_steps_too_small_for_float16_add_up_as_in_float32():
+    task = PreparedTask(task_of(optimizer=partial(torch.optim.Adam, lr=1e-4)), seed=0)
+    weight = nn.Parameter(torch.ones(1).half())
+    optimizer = task.optimizer([weight])
+    for _ in range(100):
+        weight.grad = torch.full_like(weight, 1e-4)
+        optimizer.step()
+    assert weight.item() == pytest.approx(0.99, abs=5e-4)
+
+
+def test_bfloat16_weights_are_refused_with_the_remedy():
+    with pytest.raises(InputError, match=r"'weight' in bfloat16.*\.float\(\)"):
+        PreparedTask(task_of(lambda: nn.Linear(8, 2).bfloat16(), X.bfloat16()), seed=0)
+
+
+@pytest.mark.parametrize("name", ROUND_COLUMNS)
+def test_a_metric_cannot_take_the_name_of_another_column(name):
+    task = task_of(metrics={name: f1})
+    if name == "accuracy":
+        assert PreparedTask(task, seed=0).metrics == {name: f1}
+        return
+    with pytest.raises(InputError, match=f"metric named '{name}'"):
+        PreparedTask(task, seed=0)
 
 
 def pretrained(kind=nn.BatchNorm1d, **options):
