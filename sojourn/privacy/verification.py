@@ -212,7 +212,7 @@ def _class_shares(loss: Loss, outputs: Tensor, targets: Tensor) -> ClassShares:
 
 
 def _relative_slopes(loss: Loss, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each class's slope over the steepest, for each set of outputs, and its stated share."""
+    """Return each class's slope over the steepest, by set of outputs, and its stated share."""
     found = [_slope(loss, *record) for each in outputs for record in zip(each, labels, strict=True)]
     norms = torch.stack([slope.norm().float() for slope, _ in found]).view(len(outputs), -1)
     stated = torch.stack([share.float() for _, share in found[: len(labels)]])

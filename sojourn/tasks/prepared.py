@@ -1,5 +1,6 @@
 """A Task made ready to run: its defaults filled in, its model tried out, loaded and scored."""
 
+import hashlib
 import logging
 import math
 import os
@@ -21,16 +22,30 @@ from sojourn.numerics import Ints
 from sojourn.privacy.torch_models import (
     frozen_layers,
     preserved,
+    seeded,
     start_training,
+    widened,
     with_master_weights,
 )
 from sojourn.protocol.weights import pack, view
-from sojourn.tasks.task import CPU, Data, Examples, Measure, Task, as_examples
+from sojourn.tasks.task import (
+    CPU,
+    Data,
+    Examples,
+    Measure,
+    Task,
+    as_examples,
+    digest_tensors,
+    dropout_rates,
+    made_up_scores,
+    optimizer_settings,
+)
 
 if TYPE_CHECKING:
     from sojourn.privacy.verification import Method
 
 EVALUATION_BATCH = 250  # small enough to stay in the processor's cache
+MAX_LABEL_WIDTH = 1000  # a wider target is taken for an image or a sequence
 MAX_MEMORY_SHARE = 0.5  # for the outputs, since a measure needs room to work in
 # A metric cannot take these names, which are the other columns of rounds.csv.
 RESERVED_NAMES = ("round", "virtual_s", "wall_s", "scheduled", "delivered", "loss", "private_steps")
@@ -133,6 +148,26 @@ class PreparedTask:
                     weights[name] += weight
         return {name: sums[name] / (weights[name] or math.nan) for name in measures}
 
+    @torch.no_grad()
+    def training_digest(self, device: torch.device = CPU) -> bytes:
+        """Return what tells this way of training from another, whatever file has set it.
+
+        It covers the optimizer, dropout, the loss and the metrics. The model is on `device`.
+        """
+        self.move_measures(CPU)
+        found: list[Any] = [dropout_rates(self.model), sorted(self.metrics)]
+        measures = [self.loss, *(self.metrics[name] for name in sorted(self.metrics))]
+        with preserved(self.model), seeded(device):
+            if self.optimizer:
+                trained = [p for p in self.model.parameters() if p.requires_grad]
+                found += optimizer_settings(self.optimizer(trained))
+            if own := [each for each in measures if each not in _DEFAULT_MEASURES]:
+                inputs, targets = _varied_batch(self.test)
+                if digest_tensors([targets]) == digest_tensors([_varied_batch(self.test)[1]]):
+                    outputs = self.model.eval()(inputs.to(device))
+                    found += [made_up_scores(each, outputs, targets) for each in own]
+        return hashlib.sha256(repr(found).encode()).digest()
+
     def _try_out(self) -> None:
         named = {f"vehicle {index}": data for index, data in enumerate(self.vehicles)}
         public = {"the test set": self.test}
@@ -206,6 +241,20 @@ def _readable_labels(data: Examples) -> list[int]:
     return labels
 
 
+def _varied_batch(data: Examples) -> tuple[Tensor, Tensor]:
+    """Return a batch from all over the data, in which even a rare class takes part."""
+
+    def spread(rows: Ints) -> Ints:
+        return rows[:: math.ceil(2 * len(rows) / EVALUATION_BATCH)]
+
+    with seeded(CPU):
+        rows = spread(np.arange(len(data)))
+        if data.batch(rows[:1])[1].numel() <= MAX_LABEL_WIDTH:
+            _, firsts = np.unique(widened(data.all_targets()).numpy(), return_index=True, axis=0)
+            rows = np.concatenate([rows, spread(firsts)])
+        return data.batch(rows)
+
+
 def _refuse_bfloat16(model: nn.Module) -> None:
     for name, tensor in model.state_dict().items():
         if tensor.dtype == torch.bfloat16:
@@ -242,11 +291,14 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     return functional.mse_loss(outputs.reshape(targets.shape), targets)
 
 
+_DEFAULT_MEASURES = (accuracy, squared_error, functional.cross_entropy)
+
+
 def _is_mean(measure: Any) -> bool:
     """Tell whether a measure is known to be a mean, which needs no outputs to be kept."""
     if type(measure) in _CLASS_LOSSES + _PLAIN_LOSSES:
         return bool(measure.reduction == "mean")
-    return measure in (accuracy, squared_error, functional.cross_entropy, functional.mse_loss)
+    return measure in (*_DEFAULT_MEASURES, functional.mse_loss)
 
 
 def _moved(measure: Any, device: torch.device) -> Any:

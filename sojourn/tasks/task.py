@@ -10,13 +10,16 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn, optim
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
 from sojourn.numerics import Ints
-from sojourn.privacy.torch_models import seeded
+from sojourn.privacy.torch_models import preserved, seeded, widened
 
 CPU = torch.device("cpu")
 PROBED_RECORDS = 16  # read twice, to find out whether a Dataset is random
+PROBED_CALLS = 8  # of a loss or a metric, for the same purpose
+_SPEED_OPTIONS = ("foreach", "fused", "capturable", "differentiable")  # of torch's optimizers
 
 
 class Examples(ABC):
@@ -167,3 +170,50 @@ def _digest_rows(data: Examples, rows: range, sides: list[int]) -> bytes:
 
     with seeded(CPU):
         return digest_tensors(tensors())
+
+
+def optimizer_settings(optimizer: optim.Optimizer) -> list[Any]:
+    """Return its kind and its numeric settings, but no zeros, since a new torch may add some."""
+    settings: list[Any] = [type(optimizer).__name__]
+    for index, group in enumerate(optimizer.param_groups):
+        for name in sorted(group.keys() - {"params", *_SPEED_OPTIONS}):
+            leaves = tree_leaves(group[name])
+            numbers = [n for n in leaves if isinstance(n, int | float | np.number | Tensor)]
+            values = [value for each in numbers for value in torch.as_tensor(each).flatten()]
+            if any(values):
+                settings.append((index, name, [f"{float(value):.6g}" for value in values]))
+    return settings
+
+
+def dropout_rates(model: nn.Module) -> list[str]:
+    """Return the rates that the layers keep as `p`, or under a name such as `dropout`."""
+    return [
+        f"{value:.6g}"
+        for layer in model.modules()
+        for name, value in sorted(vars(layer).items())
+        if (name == "p" or "drop" in name) and isinstance(value, float) and value
+    ]
+
+
+def made_up_scores(measure: Measure, outputs: Any, targets: Tensor) -> list[str]:
+    """Return what a measure gives for fixed probabilities and logits, shaped like `outputs`.
+
+    Scores are rounded so that machines agree. One that fails, or stays random, is left empty.
+    """
+
+    def made_up(like: Tensor, low: float, high: float) -> Tensor:
+        shares = (torch.arange(like.numel()).remainder(1009) ** 2 * 31 % 1009 + 0.5) / 1009
+        values = (low + (high - low) * shares).reshape(like.shape)
+        return values if like.is_floating_point() else torch.zeros_like(like, device=CPU)
+
+    def score(low: float, high: float) -> str:
+        fixed = tree_map_only(Tensor, partial(made_up, low=low, high=high), outputs)
+        try:
+            with preserved(measure), seeded(CPU):
+                return repr(float(measure(fixed, widened(targets).clone())))
+        except Exception:
+            return ""
+
+    found = [{score(*span) for _ in range(PROBED_CALLS)} for span in ((0, 1), (-3, 3))]
+    steady = [each.pop() if len(each) == 1 else "" for each in found]
+    return [each and f"{round(float(each), 7) + 0.0:.4g}" for each in steady]

@@ -177,6 +177,29 @@ def test_a_metric_cannot_take_the_name_of_another_column(name):
         PreparedTask(task, seed=0)
 
 
+def digest_of(rate=0.1, beta=0.9, dropout=0.1, weight=9.0, threshold=0.0, **more):
+    written = {
+        "model": lambda: nn.Sequential(nn.Dropout(dropout), nn.Linear(8, 2)),
+        "y": (torch.arange(600) == 301).long(),
+        "optimizer": partial(torch.optim.Adam, lr=rate, betas=(beta, 0.99)),
+        "loss": nn.CrossEntropyLoss(torch.tensor([1.0, weight])),
+        "metrics": {"alarms": lambda out, y: (out[:, 1] > threshold).float().mean()},
+    }
+    return PreparedTask(task_of(**written | more), seed=0).training_digest()
+
+
+@pytest.mark.parametrize("name", ["rate", "beta", "dropout", "weight", "threshold"])
+def test_the_training_digest_follows_each_hyperparameter(name):
+    assert digest_of() == digest_of() != digest_of(**{name: 0.5})
+
+
+def test_the_training_digest_depends_on_neither_chance_nor_rounding():
+    unseeded = np.random.default_rng()
+    metrics = {"seeded": lambda *_: torch.rand(()), "unseeded": lambda *_: unseeded.random()}
+    assert digest_of(metrics=metrics) == digest_of(metrics=metrics)
+    assert digest_of(weight=9.000001) == digest_of()
+
+
 def pretrained(kind=nn.BatchNorm1d, **options):
     norm = kind(8, track_running_stats=True, **options)
     norm.running_mean.fill_(3), norm.running_var.fill_(4)
