@@ -94,7 +94,11 @@ class Supervised(Workload):
     def digest(self) -> bytes:
         task = self.task
         parts = [*self.data, task.test, *([task.validation] if task.validation else [])]
-        return digest_data(parts) + digest_tensors(self.model.state_dict().values())
+        return (
+            digest_data(parts)
+            + digest_tensors(self.model.state_dict().values())
+            + task.training_digest(self.device)
+        )
 
     def _epoch_steps(self) -> Ints:
         sizes = self.examples

@@ -21,7 +21,7 @@ from sojourn.server.folder import INPUTS
 
 SUBJECTS = {
     "code": "code that its settings name",
-    "data": "data or the first weights",
+    "data": "data or the first weights, or the way that the task trains,",
     "traffic": "traffic or the table of units",
     "policies": "stored policy or predictor",
 }
