@@ -96,7 +96,11 @@ class Supervised(Workload):
     def digest(self) -> bytes:
         task = self.task
         parts = [*self.data, task.test, *([task.validation] if task.validation else [])]
-        return digest_data(parts) + digest_tensors(self.model.state_dict().values())
+        return (
+            digest_data(parts)
+            + digest_tensors(self.model.state_dict().values())
+            + task.training_digest(self.device)
+        )
 
     def _epoch_steps(self) -> Ints:
         sizes = self.examples
@@ -223,7 +227,7 @@ def _make_private(task: PreparedTask) -> list[str]:
     """Convert the model for DP-SGD, choose how it is clipped, and return what was replaced."""
     from sojourn.privacy import verification  # Opacus takes a second to import
 
-    rows = np.linspace(0, len(task.test) - 1, verification.DUMMY_ROWS).astype(np.int64)
+    rows = np.linspace(0, len(task.test) - 1, verification.PUBLIC_ROWS).astype(np.int64)
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # every process must choose alike

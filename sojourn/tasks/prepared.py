@@ -1,5 +1,6 @@
 """A Task made ready to run: its defaults filled in, its model tried out, loaded and scored."""
 
+import hashlib
 import logging
 import math
 import os
@@ -18,15 +19,36 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from sojourn.config.plugins import describe
 from sojourn.errors import InputError
 from sojourn.numerics import Ints
-from sojourn.privacy.torch_models import frozen_layers, preserved, start_training
+from sojourn.privacy.torch_models import (
+    frozen_layers,
+    preserved,
+    seeded,
+    start_training,
+    widened,
+    with_master_weights,
+)
 from sojourn.protocol.weights import pack, view
-from sojourn.tasks.task import CPU, Data, Examples, Measure, Task, as_examples
+from sojourn.tasks.task import (
+    CPU,
+    Data,
+    Examples,
+    Measure,
+    Task,
+    as_examples,
+    digest_tensors,
+    dropout_rates,
+    made_up_scores,
+    optimizer_settings,
+)
 
 if TYPE_CHECKING:
     from sojourn.privacy.verification import Method
 
 EVALUATION_BATCH = 250  # small enough to stay in the processor's cache
+MAX_LABEL_WIDTH = 1000  # a wider target is taken for an image or a sequence
 MAX_MEMORY_SHARE = 0.5  # for the outputs, since a measure needs room to work in
+# A metric cannot take these names, which are the other columns of rounds.csv.
+RESERVED_NAMES = ("round", "virtual_s", "wall_s", "scheduled", "delivered", "loss", "private_steps")
 _CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _PLAIN_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCEWithLogitsLoss)
 
@@ -52,12 +74,13 @@ class PreparedTask:
         self.validation = None
         if task.validation is not None:
             self.validation = _checked(task.validation, "the validation set")
-        self.optimizer = task.optimizer
+        self.optimizer = partial(with_master_weights, task.optimizer) if task.optimizer else None
         self.trial_data = self.test if private else self.vehicles[0]
         trial_name = "the test set" if private else "vehicle 0"
         with blamed("The task cannot make its model"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self.model = task.model()
+            _refuse_bfloat16(self.model)
             self.frozen = frozen_layers(self.model)
             self.model.eval()
             # Lazy layers draw their weights on the first call, which must be seeded too.
@@ -72,6 +95,11 @@ class PreparedTask:
         self.loss = task.loss or (nn.functional.cross_entropy if labelled else squared_error)
         self.metrics: dict[str, Measure] = {"accuracy": accuracy} if self.classes else {}
         self.metrics = self.metrics if task.metrics is None else dict(task.metrics)
+        if taken := [name for name in self.metrics if name in RESERVED_NAMES]:
+            raise InputError(
+                f"The task has a metric named {taken[0]!r}, but rounds.csv has a column of that "
+                f"name already. Give it a name other than {', '.join(RESERVED_NAMES)}."
+            )
         self.move_measures(CPU)  # an earlier run of the same task may have moved them
         self._try_out()
 
@@ -119,6 +147,26 @@ class PreparedTask:
                     sums[name] += float(measure(outputs, targets)) * weight
                     weights[name] += weight
         return {name: sums[name] / (weights[name] or math.nan) for name in measures}
+
+    @torch.no_grad()
+    def training_digest(self, device: torch.device = CPU) -> bytes:
+        """Return what tells this way of training from another, whatever file has set it.
+
+        It covers the optimizer, dropout, the loss and the metrics. The model is on `device`.
+        """
+        self.move_measures(CPU)
+        found: list[Any] = [dropout_rates(self.model), sorted(self.metrics)]
+        measures = [self.loss, *(self.metrics[name] for name in sorted(self.metrics))]
+        with preserved(self.model), seeded(device):
+            if self.optimizer:
+                trained = [p for p in self.model.parameters() if p.requires_grad]
+                found += optimizer_settings(self.optimizer(trained))
+            if own := [each for each in measures if each not in _DEFAULT_MEASURES]:
+                inputs, targets = _varied_batch(self.test)
+                if digest_tensors([targets]) == digest_tensors([_varied_batch(self.test)[1]]):
+                    outputs = self.model.eval()(inputs.to(device))
+                    found += [made_up_scores(each, outputs, targets) for each in own]
+        return hashlib.sha256(repr(found).encode()).digest()
 
     def _try_out(self) -> None:
         named = {f"vehicle {index}": data for index, data in enumerate(self.vehicles)}
@@ -193,6 +241,29 @@ def _readable_labels(data: Examples) -> list[int]:
     return labels
 
 
+def _varied_batch(data: Examples) -> tuple[Tensor, Tensor]:
+    """Return a batch from all over the data, in which even a rare class takes part."""
+
+    def spread(rows: Ints) -> Ints:
+        return rows[:: math.ceil(2 * len(rows) / EVALUATION_BATCH)]
+
+    with seeded(CPU):
+        rows = spread(np.arange(len(data)))
+        if data.batch(rows[:1])[1].numel() <= MAX_LABEL_WIDTH:
+            _, firsts = np.unique(widened(data.all_targets()).numpy(), return_index=True, axis=0)
+            rows = np.concatenate([rows, spread(firsts)])
+        return data.batch(rows)
+
+
+def _refuse_bfloat16(model: nn.Module) -> None:
+    for name, tensor in model.state_dict().items():
+        if tensor.dtype == torch.bfloat16:
+            raise InputError(
+                f"The task's model holds {name!r} in bfloat16, which Sojourn cannot send. "
+                "Convert the model and its inputs with .float() or .half()."
+            )
+
+
 def _checked(data: Data, name: str, may_be_empty: bool = False) -> Examples:
     with blamed(f"The data of {name} cannot be used"):
         if not len(examples := as_examples(data)) and not may_be_empty:
@@ -220,11 +291,14 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     return functional.mse_loss(outputs.reshape(targets.shape), targets)
 
 
+_DEFAULT_MEASURES = (accuracy, squared_error, functional.cross_entropy)
+
+
 def _is_mean(measure: Any) -> bool:
     """Tell whether a measure is known to be a mean, which needs no outputs to be kept."""
     if type(measure) in _CLASS_LOSSES + _PLAIN_LOSSES:
         return bool(measure.reduction == "mean")
-    return measure in (accuracy, squared_error, functional.cross_entropy, functional.mse_loss)
+    return measure in (*_DEFAULT_MEASURES, functional.mse_loss)
 
 
 def _moved(measure: Any, device: torch.device) -> Any:
