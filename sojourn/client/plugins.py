@@ -141,7 +141,7 @@ def _load_trainer(config: Config) -> type[Trainer]:
     kind = registry.resolve(TRAINER, name := config.client.trainer)
     if not (isinstance(kind, type) and issubclass(kind, Trainer)):
         raise InputError(f"{TRAINER}: {name} is not a subclass of sojourn.client.Trainer.")
-    if not _takes(kind, 4, vehicle=0, received=None, state=None, proximal_mu=0.0):
+    if not _takes(kind, 4, vehicle=0, received=None, state=None, told=None):
         raise InputError(
             f"{TRAINER}: the constructor of {name} must take (*args, **kwargs) and pass them on. "
             "Keep your own settings in class attributes."

@@ -153,7 +153,7 @@ class Supervised(Workload):
             vehicle=vehicle,
             received=message.content,
             state=from_record(stored) if stored else {},
-            proximal_mu=config_of(message).get(records.PROXIMAL_MU, 0.0),
+            told=config_of(message),
         )
         ledger, asked = self._ledger(context), self.config.privacy
         with self._logits_adjusted(vehicle, ledger):
@@ -219,7 +219,7 @@ class Supervised(Workload):
         return terms
 
     def histogram_stream(self, vehicle: int) -> np.random.Generator:
-        """Beacon and ledger both draw from this, so that a histogram is released only once."""
+        """Return the stream of a seeded histogram's noise, which beacon and ledger share."""
         return stream(self.config.seed, "histogram", vehicle)
 
 

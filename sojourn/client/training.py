@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import platform
 import random as global_random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -81,8 +81,10 @@ class Trainer:
         vehicle: int = 0,
         received: RecordDict | None = None,
         state: dict[str, Any] | None = None,
-        proximal_mu: float = 0.0,
+        told: Mapping[str, Any] | None = None,
     ) -> None:
+        """`told` is the config of the server's message, which may give a rate or FedProx's μ."""
+        told = told or {}
         workload.task.start_training()
         workload.task.move_measures(workload.device)
         self.model, self.loss, self.device = workload.model, workload.task.loss, workload.device
@@ -94,7 +96,8 @@ class Trainer:
         self.metrics: dict[str, Any] = {}
         self._task, self._data = workload.task, data
         self._epoch_steps = int(workload.epoch_steps[vehicle])
-        self._proximal_mu = proximal_mu
+        self._learning_rate = next((told[k] for k in records.LEARNING_RATES if k in told), None)
+        self._proximal_mu = proximal_mu = told.get(records.PROXIMAL_MU, 0.0)
         self._anchors = [p.detach().clone() for p in self.parameters] if proximal_mu else []
         self.zero_gradients()  # the model last served another vehicle
 
@@ -150,9 +153,14 @@ class Trainer:
         )
 
     def _optimizer(self, usual: Callable[..., Any]) -> Any:
-        if own := self._task.optimizer:
-            return own(self.parameters)
-        return usual(self.parameters, self.config.train.learning_rate, self.config.train.momentum)
+        train, rate = self.config.train, self._learning_rate
+        if not self._task.optimizer:
+            rate = train.learning_rate if rate is None else rate
+            return usual(self.parameters, rate, train.momentum)
+        optimizer = self._task.optimizer(self.parameters)
+        for group in optimizer.param_groups if rate is not None else ():
+            group["lr"] = rate
+        return optimizer
 
 
 def even_batches(examples: int, epoch_steps: int, random: np.random.Generator) -> Iterator[Ints]:

@@ -14,7 +14,7 @@ from sojourn.privacy.encoding import Encoding, Width, Words
 from sojourn.privacy.keys import Roster
 from sojourn.privacy.report import digest
 from sojourn.protocol.fleet import Assignment, config_of
-from sojourn.protocol.records import STOP_AT, UPLOAD_AT, of_kind
+from sojourn.protocol.records import STOP_AT, UPLOAD_AT, arrays_of, of_kind
 from sojourn.protocol.weighting import Weighting
 from sojourn.protocol.weights import Layout, Vector, Weights, pack, view
 
@@ -86,7 +86,10 @@ def settings_digest(message: Message, run_settings: Mapping[str, Any]) -> bytes:
     """
     told = [(name, _told_by(record)) for name, record in message.content.items()]
     everything = [message.metadata.message_type, told, sorted(run_settings.items())]
-    return digest(json.dumps(everything, default=lambda raw: {"bytes": raw.hex()}).encode())
+    text = json.dumps(everything, default=lambda raw: {"bytes": raw.hex()})
+    model, sent = arrays_of(message), of_kind(message.content, ArrayRecord).values()
+    extras = [array.data for record in sent if record is not model for array in record.values()]
+    return digest(text.encode(), *extras)
 
 
 def _told_by(record: Mapping[str, Any]) -> list[tuple[Any, ...]]:

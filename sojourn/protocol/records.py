@@ -13,6 +13,7 @@ ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 SERVER_ROUND = "server-round"
 PROXIMAL_MU = "proximal-mu"
 REPEATED = "repeated"  # the vehicle has done this very update before, and is asked for it again
+LEARNING_RATES = ("lr", "learning-rate", "learning_rate")  # as Flower apps name it in a config
 STOP_AT, UPLOAD_AT = "stop-at", "upload-at"  # for a real node, on the server's Unix clock
 
 EXAMPLES = "num-examples"

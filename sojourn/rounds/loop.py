@@ -1,17 +1,52 @@
 """The loop of rounds in someone else's ServerApp, in place of Flower's `Strategy.start`."""
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
+from sojourn.errors import InputError
 from sojourn.rounds.dispatch import log
 from sojourn.rounds.grid_fleet import GridFleet
+from sojourn.storage.state import State
 
 if TYPE_CHECKING:
     from sojourn.rounds.round import RoundStrategy
+
+
+@dataclass
+class EarlyStopping:
+    """Stop after `patience` evaluations that beat the best by no more than `min_improvement`.
+
+    This is MR-VFL's Eq. 18.
+    """
+
+    patience: int
+    min_improvement: float = 0.0
+    metric: str = "loss"
+    lower_is_better: bool = True
+    _best: float = field(default=math.inf, init=False)
+    _misses: int = field(default=0, init=False)
+
+    def should_stop(self, metrics: Mapping[str, Any]) -> bool:
+        if self.metric not in metrics:
+            raise InputError(f"Early stopping watches {self.metric!r}, but got {sorted(metrics)}.")
+        value = metrics[self.metric] * (1 if self.lower_is_better else -1)
+        if self._best - value > self.min_improvement:
+            self._best, self._misses = value, 0
+        else:
+            self._misses += 1
+        return self._misses >= self.patience
+
+    def state_dict(self) -> State:
+        return {"best": self._best, "misses": self._misses}
+
+    def load_state_dict(self, state: State) -> None:
+        self._best, self._misses = state["best"], state["misses"]
 
 
 def run_rounds(

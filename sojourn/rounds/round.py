@@ -25,9 +25,8 @@ from sojourn.protocol.weights import Layout, Vector, Weights
 from sojourn.rounds import overrides
 from sojourn.rounds.dispatch import BATCH, Attempt, Dispatcher, log
 from sojourn.rounds.grid_fleet import GridFleet
-from sojourn.rounds.loop import run_rounds
+from sojourn.rounds.loop import EarlyStopping, run_rounds
 from sojourn.rounds.selection import ClientSelector, Request
-from sojourn.rounds.stopping import EarlyStopping
 from sojourn.rounds.updates import (
     Round,
     Sum,

@@ -3,10 +3,11 @@
 import contextlib
 import gc
 import importlib.util
+import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,9 +23,9 @@ from sojourn.errors import InputError, RunFailedError
 from sojourn.numerics import Floats, Ints
 from sojourn.privacy.keys import Roster
 from sojourn.protocol.fleet import Fleet, Outcome
-from sojourn.rounds.dispatch import log
+from sojourn.rounds.dispatch import Attempt, log
+from sojourn.rounds.loop import EarlyStopping
 from sojourn.rounds.round import RoundStrategy
-from sojourn.rounds.stopping import Divergence, EarlyStopping
 from sojourn.scheduler.policies.networks import one_thread
 from sojourn.server import checkpoint, factory, provenance, unused_settings
 from sojourn.server.folder import (
@@ -46,6 +47,9 @@ from sojourn.storage.state import State
 from sojourn.tasks.prepared import load_arrays, to_arrays
 
 TIMEOUT_S = 3600.0  # for an asynchronous buffer to fill
+NOT_FINITE = "NaN or infinity"  # in the reason for which an update was left out
+MAX_LOSS_GROWTH = 100.0
+MAX_EXCESS_UPDATES = 10
 
 OnRound = Callable[[Mapping[str, Any]], None]
 
@@ -349,3 +353,41 @@ class Run(ABC):
         if stop_reason != "interrupted":
             (folder.path / CHECKPOINT).unlink(missing_ok=True)
         return summary
+
+
+class Divergence:
+    """A run has diverged when its loss explodes, or when most of its updates are not finite."""
+
+    def __init__(self, first_loss: float) -> None:
+        self._first_loss, self._was_high = first_loss, False
+        self._updates = self._not_finite = 0
+        self._excess = 0  # of recent updates that were not finite, over those that were
+
+    def cause(self, attempts: Iterable[Attempt], loss: float | None, is_last: bool) -> str:
+        """Take in a round and its loss, if it was tested. Return the evidence, or nothing."""
+        finite = [
+            NOT_FINITE not in attempt.reason
+            for attempt in attempts
+            if attempt.outcome in (Outcome.DELIVERED, Outcome.BELOW_COHORT)
+            or NOT_FINITE in attempt.reason
+        ]
+        self._updates += len(finite)
+        self._not_finite += finite.count(False)
+        self._excess = max(0, self._excess + finite.count(False) - finite.count(True))
+        if self._excess >= MAX_EXCESS_UPDATES or (is_last and 2 * self._not_finite > self._updates):
+            return f"{self._not_finite} of {self._updates} updates held {NOT_FINITE}"
+        if loss is None or not math.isfinite(self._first_loss):
+            return ""
+        # An optimiser may overshoot once and recover, so a finite loss gets a second test.
+        is_high = loss > MAX_LOSS_GROWTH * max(abs(self._first_loss), 1)
+        exploded = not math.isfinite(loss) or (is_high and (self._was_high or is_last))
+        self._was_high = is_high
+        return f"the loss went from {self._first_loss:.3g} to {loss:.3g}" if exploded else ""
+
+    def state_dict(self) -> State:
+        counts = {"updates": self._updates, "not_finite": self._not_finite}
+        return counts | {"excess": self._excess, "was_high": self._was_high}
+
+    def load_state_dict(self, state: State) -> None:
+        self._updates, self._not_finite = state["updates"], state["not_finite"]
+        self._excess, self._was_high = state["excess"], state["was_high"]

@@ -1,9 +1,9 @@
 """Flower strategies. Importing them starts nothing, and needs neither SUMO, Ray nor torch."""
 
 from sojourn.protocol.weighting import Weighting
+from sojourn.rounds.loop import EarlyStopping
 from sojourn.rounds.round import Rule
 from sojourn.rounds.selection import Growth
-from sojourn.rounds.stopping import EarlyStopping
 from sojourn.rounds.updates import Update, weighted_mean
 from sojourn.strategies.avfl import AVFL
 from sojourn.strategies.dhm import DHM

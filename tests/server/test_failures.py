@@ -11,7 +11,7 @@ from sojourn.config import settings
 from sojourn.errors import InputError, RunFailedError
 from sojourn.protocol.fleet import Outcome
 from sojourn.rounds.dispatch import Attempt
-from sojourn.rounds.stopping import Divergence
+from sojourn.server.run import Divergence
 from tests import small_task
 
 OWN_OPTIMIZER = "more['optimizer'] = lambda parameters: torch.optim.Adam(parameters, 0.01)"
@@ -125,3 +125,16 @@ def test_an_overridden_start_is_refused_and_not_skipped(tmp_path, package):
     values = small_task.write(tmp_path) | {"strategy.name": f"{tmp_path}/rule.py:Mine"}
     with pytest.raises(InputError, match="overrides `start`"):
         simulate(values | {"out": tmp_path / "out"})
+
+
+@pytest.mark.parametrize("changes", ["", OWN_OPTIMIZER])
+def test_vehicles_take_the_rate_that_a_strategy_sends(tmp_path, changes):
+    (tmp_path / "rule.py").write_text(
+        "from sojourn.strategies import FedAvg\n"
+        "class Mine(FedAvg):\n"
+        "    def node_config(self): return {'lr': 1e-9}"
+    )
+    values = small_task.write(tmp_path, changes) | {"rounds": 2}
+    own = simulate(values | {"strategy.name": f"{tmp_path}/rule.py:Mine", "out": tmp_path / "a"})
+    assert own.loss == pytest.approx(own.first_scores["loss"], rel=1e-5)
+    assert simulate(values | {"out": tmp_path / "b"}).loss < 0.95 * own.loss

@@ -14,7 +14,7 @@ from sojourn.privacy.report import Header
 from sojourn.privacy.vault import MemoryVault
 from sojourn.protocol import masked_round
 from sojourn.protocol.fleet import Assignment, Outcome
-from sojourn.protocol.masked_round import MaskedRound
+from sojourn.protocol.masked_round import MaskedRound, settings_digest
 from sojourn.protocol.weighting import Weighting
 from sojourn.protocol.weights import Layout
 from sojourn.simulation.backends import builtin
@@ -176,3 +176,11 @@ def test_only_a_simulation_opens_reports_that_do_not_say_how_they_trained():
     report.check_batch(stored, 5, simulated=True)
     with pytest.raises(RefusedError, match="upgrade the vehicle"):
         report.check_batch(stored, 5, simulated=False)
+
+
+def test_the_values_of_further_arrays_are_in_the_seal_and_the_models_are_not():
+    def sealed(model, extra):
+        content = RecordDict({"arrays": arrays(model), "control": arrays(extra)})
+        return settings_digest(Message(content, 1, "train"), {})
+
+    assert sealed(1.0, 0.0) == sealed(2.0, 0.0) != sealed(1.0, 1e-30)
