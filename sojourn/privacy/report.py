@@ -14,22 +14,26 @@ import os
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import cryptography
 import numpy as np
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives import hashes, hpke
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from sojourn.errors import RefusedError
+from sojourn.errors import InputError, RefusedError
 from sojourn.privacy import keys
 from sojourn.privacy.encoding import Decoded, Encoding, Width, Words
 from sojourn.privacy.keys import KEY_BYTES, SIGNATURE_BYTES, Roster, is_signed
 from sojourn.privacy.ledger import keystream
 from sojourn.privacy.vault import Vault
 
-SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.hpke import Suite
+
 SEED_BYTES = 32
 SEALED_BYTES = 32 + SEED_BYTES + 16  # the encapsulated key, the seed and its tag
 _MAGIC = b"SJR1"
@@ -39,6 +43,19 @@ MAX_DOMINANCE = 2.0  # see `check_batch`
 MAX_SLOTS = 2**30
 _BLOCK_WORDS = 1 << 15
 _ZEROS = memoryview(bytes(4 * _BLOCK_WORDS))
+
+
+@cache
+def hpke_suite() -> "Suite":
+    """Return the scheme that seals a seed for a helper."""
+    try:
+        from cryptography.hazmat.primitives import hpke
+    except ImportError:
+        raise InputError(
+            f"Secure aggregation needs cryptography 47 or later, but {cryptography.__version__} is "
+            "installed. Upgrade to Flower 1.40 or later, which brings it, or go without masks."
+        ) from None
+    return hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 
 def digest(*parts: bytes | memoryview) -> bytes:
@@ -166,7 +183,7 @@ def mask(
         seed = os.urandom(SEED_BYTES)
         add_mask(vector, seed)
         recipient = X25519PublicKey.from_public_bytes(helper)
-        sealed.append(SUITE.encrypt(seed, recipient, seal_info(context, vehicle, roster)))
+        sealed.append(hpke_suite().encrypt(seed, recipient, seal_info(context, vehicle, roster)))
     masked, how = digest(vector.data.cast("B")), _TRAINING.pack(*training)
     unsigned = Header(context, vehicle, certificate, masked, tuple(sealed), how)
     return replace(unsigned, signature=key.sign(unsigned.to_bytes()))
@@ -257,11 +274,12 @@ def open_batch(
 
 
 def _unseal(key: X25519PrivateKey, index: int, header: Header, roster: Roster) -> bytes:
+    suite = hpke_suite()
     # A checkpoint with a roster of format 1 may hold reports whose seals name no roster.
     for named in (roster,) if roster.serial else (roster, None):
         with contextlib.suppress(InvalidTag, ValueError):
             info = seal_info(header.context, header.vehicle, named)
-            return SUITE.decrypt(header.sealed_seeds[index], key, info)
+            return suite.decrypt(header.sealed_seeds[index], key, info)
     raise RefusedError("a seed does not open")
 
 

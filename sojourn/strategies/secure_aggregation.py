@@ -14,7 +14,7 @@ from flwr.serverapp.strategy import FedAvg, Strategy
 from sojourn.errors import BadReplyError, InputError, RefusedError
 from sojourn.privacy.encoding import Decoded, Encoding, Width
 from sojourn.privacy.keys import DEFAULT_COHORT, MIN_COHORT, MIN_HELPERS, Roster
-from sojourn.privacy.report import Batch, Header
+from sojourn.privacy.report import Batch, Header, hpke_suite
 from sojourn.protocol import masked_round, records
 from sojourn.protocol.fleet import Fleet, Outcome, amend
 from sojourn.protocol.flower_internals import set_message_id
@@ -64,6 +64,7 @@ class SecureAggregation(RoundStrategy):
         patience_s: float = 600.0,
         buffers: Collection[str] = (),
     ) -> None:
+        hpke_suite()  # fails before round 1 where cryptography is too old
         self.strategy = strategy if isinstance(strategy, Rule) else FlowerAdapter(strategy)
         self._check_maskable()
         self.strategy.buffers += tuple(buffers)
