@@ -10,13 +10,14 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import httpx
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from sojourn.protocol.flower_internals import Upload, announced_uploads
+from sojourn.protocol import flower_internals
+from sojourn.protocol.flower_internals import HTTP_GRID_SINCE, Upload, announced_uploads, dotted
+from sojourn.rounds.dispatch import log
 
-LINK_ERRORS = (httpx.HTTPError, OSError)
+LINK_ERRORS = flower_internals.link_errors()
 MIN_BACKOFF_S, MAX_BACKOFF_S = 0.1, 1.0  # between two looks at an upload that is not whole
 PUSH_BACKOFFS_S = (0.2, 1.0)
 
@@ -34,6 +35,14 @@ class SuperLink:
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
         self._pending: dict[str, _Pending] = {}  # by the id of the message that it answers
+        self._sees_parts = flower_internals.FLOWER >= HTTP_GRID_SINCE
+        if not self._sees_parts:
+            log.warning(
+                "On Flower %s, a link that is cut during an upload can hold up a round beyond its "
+                "deadline. To avoid that, use Flower %s or later.",
+                dotted(flower_internals.FLOWER),
+                dotted(HTTP_GRID_SINCE),
+            )
 
     def get_node_ids(self) -> Iterable[int]:
         return self._grid.get_node_ids()
@@ -50,6 +59,8 @@ class SuperLink:
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         """Return the replies that are whole by now."""
         message_ids = list(message_ids)
+        if not self._sees_parts:
+            return list(self._grid.pull_messages(message_ids))
         if unannounced := [i for i in message_ids if i not in self._pending]:
             uploads = announced_uploads(self._grid, unannounced)
             self._pending |= {i: _Pending(uploads[i]) for i in unannounced if i in uploads}
