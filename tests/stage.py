@@ -7,7 +7,7 @@ import time
 import numpy as np
 from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
 
-from sojourn import simulate
+import sojourn
 from sojourn.protocol.flower_internals import LocalGrid, error_reply, set_message_id
 from sojourn.simulation import MobileGrid
 from sojourn.simulation.traffic.frames import Frame, Traffic
@@ -126,7 +126,7 @@ def road(nodes, *paths, seconds=100, stationary=0, **settings):
 
 def run(folder, settings=None, **more):
     more = {key.replace("__", "."): value for key, value in more.items()}
-    return simulate(QUICK | (settings or {}) | more | {"out": str(folder)})
+    return sojourn.simulate(QUICK | (settings or {}) | more | {"out": str(folder)})
 
 
 def table(path):

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from flwr.serverapp import strategy as flower
 
 from sojourn.errors import InputError
+from sojourn.protocol.flower_internals import PRIVATE_AGGREGATION
 
 DECLARATION = "needs_only_the_mean"
 # Every method of ours or of Flower's that sees replies or decides how much they count.
 AGGREGATION = (
     *("aggregate_train", "aggregate", "apply", "change", "combine_statistics", "weighting"),
     *("full_weighting", "takes_unfinished", "collect", "next_replies", "receive", "read"),
-    *("train_round", "start", "_check_and_log_replies", "_compute_deltat_and_mt"),
+    *("train_round", "start", *PRIVATE_AGGREGATION),
 )
 _FLOWERS_MEANS = (
     flower.FedAvg,

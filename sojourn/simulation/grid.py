@@ -36,8 +36,7 @@ from sojourn.simulation.backends.backend import ClientBackend, Work
 from sojourn.simulation.backends.external import ExternalBackend
 from sojourn.simulation.road import Road
 from sojourn.simulation.timeline import Job, Timeline
-from sojourn.simulation.traffic.frames import Frame, Traffic
-from sojourn.simulation.traffic.sources import CAR_PARK_M, open_traffic
+from sojourn.simulation.traffic.frames import CAR_PARK_M, Frame, Traffic
 from sojourn.storage.state import State
 
 TIMEOUT_S = 3600.0  # for enough vehicles, where the traffic never ends
@@ -82,7 +81,10 @@ class MobileGrid(LocalGrid, Fleet):
         config = config.model_copy(update={"fleet": fleet})
         self._index = {node: index for index, node in enumerate(self._backend.node_ids.tolist())}
         with contextlib.ExitStack() as resources:
-            traffic = traffic or open_traffic(config, resources)
+            if traffic is None:
+                from sojourn.simulation.traffic.sources import open_traffic  # loads SUMO
+
+                traffic = open_traffic(config, resources)
             frames: Iterator[Frame] = traffic.frames
             if config.traffic.source == "parked":
                 self.cells, edge_m = Cells.everywhere(), CAR_PARK_M * math.sqrt(2)

@@ -12,10 +12,10 @@ from typing import Any
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import strategy as flower
 
+from sojourn.protocol.flower_internals import FED_OPT
 from sojourn.rounds.round import Aggregate
 
-_FED_OPT = flower.FedAdam.__mro__[1]  # also FedYogi's and FedAdagrad's; Flower does not export it
-_OPTIMISERS = (_FED_OPT, flower.FedAvgM)
+_OPTIMISERS = (FED_OPT, flower.FedAvgM)
 
 
 @contextlib.contextmanager

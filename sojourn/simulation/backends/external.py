@@ -16,7 +16,7 @@ from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.protocol import records
 from sojourn.protocol.fleet import UNLIMITED_STEPS
-from sojourn.protocol.flower_internals import error_reply
+from sojourn.protocol.flower_internals import error_reply, nodes_by_registration
 from sojourn.protocol.records import bits
 from sojourn.simulation.backends.backend import Work, wait_for_nodes
 
@@ -40,14 +40,13 @@ class ExternalBackend:
         while size is None and seen != count:  # until no more are registering
             time.sleep(SETTLE_S)
             seen, count = count, len(list(grid.get_node_ids()))
-        # Node ids are random, but a simulation registers its nodes in the order of their data.
-        nodes = sorted(grid.get_nodes(), key=lambda node: (node.registered_at, node.node_id))[:size]
+        nodes = nodes_by_registration(grid)[:size]
         if (count := len(nodes) - stationary) < 1:
             raise InputError(f"stationary={stationary} leaves none of {len(nodes)} nodes to drive.")
-        self.stationary = [node.node_id for node in nodes[count:]]
+        self.stationary = nodes[count:]
         self.prepare_samples = 0.0
         self._assumed_examples = config.fleet.assumed_examples
-        self.node_ids = np.array([node.node_id for node in nodes[:count]], np.uint64)
+        self.node_ids = np.array(nodes[:count], np.uint64)
         self.examples = np.zeros(count, np.int64)
         self.step_samples = np.full(count, float(config.train.batch_size))
         self.full_steps = np.full(count, UNLIMITED_STEPS)

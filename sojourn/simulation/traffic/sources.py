@@ -18,7 +18,7 @@ from sojourn.config.settings import TRACI_SCHEME
 from sojourn.errors import InputError
 from sojourn.numerics import stream
 from sojourn.simulation.traffic import cache, generated, networks, sumo_frames
-from sojourn.simulation.traffic.frames import Frame, Traffic
+from sojourn.simulation.traffic.frames import CAR_PARK_M, Frame, Traffic
 from sojourn.simulation.traffic.programs import Scenario
 from sojourn.simulation.traffic.traces.tables import head_of
 
@@ -26,7 +26,6 @@ GENERATORS: dict[str, Callable[..., Scenario]] = {
     "grid": generated.grid,
     "highway": generated.highway,
 }
-CAR_PARK_M = 12.0  # from the unit to each side: near enough for a clear line of sight
 _MAPS = ("net", "osm", "osm.pbf")
 _ONLY_FOR = {
     "density": (*GENERATORS, *_MAPS),
