@@ -30,7 +30,15 @@ class RunRecords:
 
     @cached_property
     def config(self) -> dict[str, settings.Scalar]:
-        return settings.dump(settings.load(self.folder / "config.toml"))
+        """The settings. A wrapped app stores only those that had an effect on it."""
+        path = self.folder / "config.toml"
+        values = settings.dump(settings.load(path))
+        return {key: values[key] for key in settings.read_file(path)} if self.is_wrapped else values
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether this is the run of someone else's app on a MobileGrid."""
+        return "app" in self.summary
 
     @cached_property
     def rounds(self) -> Table:
@@ -51,7 +59,7 @@ class RunRecords:
 
     @property
     def is_radio(self) -> bool:
-        return self.config["task.name"] == RADIO_TASK
+        return self.config.get("task.name") == RADIO_TASK
 
     def curve(self, against: str, score: str = "") -> tuple[NDArray[Any], NDArray[Any]]:
         scores = self.rounds[score or self.score]
@@ -72,15 +80,17 @@ def differing_settings(runs: list[RunRecords]) -> dict[Path, dict[str, settings.
     applied = {run.folder: _as_applied(run) for run in runs}
     keys = [
         key
-        for key in settings.FIELDS
+        for key in ("app", *settings.FIELDS)
         if key not in ("seed", *settings.INCIDENTAL_KEYS)
-        and len({values[key] for values in applied.values()}) > 1
+        and len({values[key] for values in applied.values() if key in values}) > 1
     ]
-    return {folder: {key: values[key] for key in keys} for folder, values in applied.items()}
+    return {folder: {key: own.get(key, "") for key in keys} for folder, own in applied.items()}
 
 
 def _as_applied(run: RunRecords) -> dict[str, settings.Scalar]:
-    applied: dict[str, settings.Scalar] = run.summary.get("applied", {})
+    if run.is_wrapped:  # its code is unknown, so only a name shows that two runs are alike
+        return run.config | {"app": run.summary["app"] or str(run.folder)}
+    applied: dict[str, settings.Scalar] = {"app": "sojourn"} | run.summary.get("applied", {})
     return run.config | {"strategy.recipe": recipe(settings.load(run.config))} | applied
 
 

@@ -30,6 +30,8 @@ def write(folder: Path, summary: dict[str, Any] | None = None, exports: Iterable
             "bytes": ("Bytes on the air", partial(_spent, run, "bytes", 1e6, "MB")),
             "energy": ("Energy of the vehicles", partial(_spent, run, "energy_j", 1e3, "kJ")),
         }
+    if run.is_wrapped and not np.isfinite(run.attempts["predicted_sojourn_s"]).any():
+        del figures["sojourn"]  # Flower's strategies predict none
     if run.summary["budget"]:
         figures["privacy"] = ("Privacy spent", partial(_privacy, run))
     path = folder / "report.html"

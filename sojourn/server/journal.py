@@ -11,8 +11,9 @@ import numpy as np
 
 from sojourn.config import Config
 from sojourn.errors import InputError
-from sojourn.numerics import Ints
-from sojourn.protocol.fleet import UNLIMITED_STEPS, Beacons, Fleet
+from sojourn.numerics import Floats, Ints
+from sojourn.protocol.fleet import UNLIMITED_STEPS, Beacons
+from sojourn.radio.cells import Cells
 from sojourn.rounds.dispatch import Attempt
 from sojourn.server.folder import CHECKPOINT, RunFolder
 from sojourn.storage.files import as_text
@@ -45,15 +46,8 @@ MAP_REACH = 2.5  # radii
 
 
 class Journal:
-    def __init__(
-        self,
-        config: Config,
-        folder: RunFolder,
-        fleet: Fleet,
-        metrics: Iterable[str],
-    ) -> None:
-        self._config, self._folder, self._fleet = config, folder, fleet
-        self._round_columns = list(dict.fromkeys([*ROUND_COLUMNS, *metrics]))
+    def __init__(self, config: Config) -> None:
+        self._config = config
         self._present: set[int] = set()
         self._departures: list[dict[str, float]] = []
         self._scenes: list[tuple[float, Ints]] = []  # rows of vehicle, x and y
@@ -62,7 +56,10 @@ class Journal:
         self._lengths: dict[str, int] = {}
         self._checksums: dict[str, int] = {}
         self._board: Any = None
-        fleet.listen(self._hear)
+
+    def open(self, folder: RunFolder, metrics: Iterable[str]) -> None:
+        """Say where rounds are to be written. Beacons can be heard before that."""
+        self._folder, self._round_columns = folder, list(dict.fromkeys([*ROUND_COLUMNS, *metrics]))
 
     def add_round(self, row: Mapping[str, Any], attempts: list[Attempt]) -> None:
         self._append("attempts.csv", ATTEMPT_COLUMNS, map(self._row, attempts))
@@ -83,10 +80,9 @@ class Journal:
             with (self._folder.path / name).open("ab") as file:
                 os.fsync(file.fileno())
 
-    def finish(self) -> None:
-        cells = self._fleet.cells
+    def finish(self, cells: Cells, streets_m: Iterable[Floats]) -> None:
         reach_m, streets, points = MAP_REACH * cells.radius_m, [], 0
-        for street_m in self._fleet.streets():
+        for street_m in streets_m:
             if points < MAX_STREET_POINTS and cells.distances_m(street_m).min() < 2 * reach_m:
                 streets.append(street_m.round().astype(int).ravel().tolist())
                 points += len(street_m)
@@ -139,7 +135,7 @@ class Journal:
             file.write(content := text.getvalue().encode())
         self.count_on(name, content)
 
-    def _hear(self, beacons: Beacons) -> None:
+    def hear(self, beacons: Beacons) -> None:
         present = set(beacons.node_id.tolist())
         self._departures += [
             {"vehicle": v, "left_s": beacons.time_s} for v in sorted(self._present - present)

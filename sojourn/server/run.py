@@ -118,7 +118,9 @@ class Run(ABC):
             self._strategy.bind(fleet, max(TIMEOUT_S, self._deadline_s))
             try:
                 self._folder = stack.enter_context(RunFolder.claim(config, self._resumes))
-                self._journal = Journal(config, self._folder, fleet, self.workload.metrics)
+                self._journal = Journal(config)
+                self._journal.open(self._folder, self.workload.metrics)
+                fleet.listen(self._journal.hear)
                 if self._resumes and (saved := self._folder.path / CHECKPOINT).is_file():
                     checkpoint.restore(saved, self.load_state_dict)
                 else:
@@ -340,7 +342,7 @@ class Run(ABC):
         folder.write_model(self._arrays, summary.guarantee())
         load_arrays(self.workload.model, self._arrays)
         self.workload.export(folder.path)
-        self._journal.finish()
+        self._journal.finish(self._fleet.cells, self._fleet.streets())
         if self.config.report:
             from sojourn.report import run_page  # Matplotlib is slow to import
 

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field, fields
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ STOP_REASONS = {
     "early-stopping": "the validation loss stopped falling",
     "privacy-budget": "the fleet's privacy budget is spent",
     "interrupted": "it was interrupted",
+    "app-ended": "the wrapped app ended",
 }
 
 
@@ -96,7 +97,7 @@ class Summary:
         packages = ("sojourn", "flwr", "torch", "numpy", "eclipse-sumo")
         return stored | {
             **{name: value for name, value in self.metrics.items() if name == "reward"},
-            "versions": {name: version(name) for name in packages},
+            "versions": {name: d.version for name in packages for d in distributions(name=name)},
         }
 
     def describe(self) -> str:

@@ -10,7 +10,9 @@ from typing import Self
 
 import numpy as np
 from flwr.app import ArrayRecord, Message
+from flwr.server import History
 from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result
 
 from sojourn.config import settings
 from sojourn.errors import RunFailedError
@@ -31,9 +33,11 @@ from sojourn.protocol.records import bits
 from sojourn.radio.channel import Cells
 from sojourn.radio.factory import build_channel
 from sojourn.radio.hardware import Hardware
+from sojourn.server.summary import Summary
 from sojourn.simulation import placement
 from sojourn.simulation.backends.backend import ClientBackend, Work
 from sojourn.simulation.backends.external import ExternalBackend
+from sojourn.simulation.recorder import Recorder
 from sojourn.simulation.road import Road
 from sojourn.simulation.timeline import Job, Timeline
 from sojourn.simulation.traffic.frames import CAR_PARK_M, Frame, Traffic
@@ -72,6 +76,7 @@ class MobileGrid(LocalGrid, Fleet):
     ) -> None:
         super().__init__(grid)
         config = settings.load(config)
+        is_wrapped, has_own_traffic = backend is None, traffic is not None
         if backend is None:
             if grid is None:
                 raise TypeError("MobileGrid needs a grid to do the work")
@@ -93,6 +98,12 @@ class MobileGrid(LocalGrid, Fleet):
                 edge_m = self.cells.radius_m
             channel = build_channel(config, self.cells)
             self._road = Road(frames, traffic.step_s, self.cells, self.size)
+            self.recorder: Recorder | None = None
+            if is_wrapped:
+                nodes = list(self._index)
+                self.recorder = Recorder(config, nodes, self.cells, traffic, has_own_traffic)
+                resources.callback(self.recorder.close)
+                self.listen(self.recorder.hear)
             self.close = weakref.finalize(self, resources.pop_all().close)
         self._patience_s = TIMEOUT_S if traffic.endless else math.inf
         self._until_s = config.until_s or math.inf
@@ -116,6 +127,16 @@ class MobileGrid(LocalGrid, Fleet):
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.close()
+
+    def write_run(self, result: Result | History | None = None, name: str = "") -> Summary:
+        """Write the run folder and its report, to `out` or else to `runs/<time>`.
+
+        result: what `start` returned, or a LegacyContext's `history`, for the app's own scores.
+        name: a comparison treats runs of one name and the same settings as repetitions.
+        """
+        if self.recorder is None:
+            raise TypeError("A MobileGrid with a backend of its own records no run")
+        return self.recorder.write(result, name)
 
     def now(self) -> float:
         return self._timeline.now_s
@@ -275,12 +296,16 @@ class MobileGrid(LocalGrid, Fleet):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """Return at the timeout, or once every vehicle has answered or gone."""
+        messages, start_s = list(messages), self.now()
         ids = self.push_messages(messages)
         deadline_s = math.inf if timeout is None else self.now() + timeout
         while self.now() < deadline_s and not self.ended and any(i in self._work for i in ids):
             self.wait_until(deadline_s)
-        replies = self.pull_messages(ids)
-        self.cancel(ids)
+        replies, endings = self.pull_messages(ids), list(self._endings)
+        timings = self.cancel(ids)
+        if self.recorder:
+            self.recorder.add_exchange(messages, replies, endings, timings, start_s, self.now())
+            self.recorder.stop_reason = self.ended
         self.wait_for_vehicles(self._min_vehicles)
         return replies
 
