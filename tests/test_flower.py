@@ -1,5 +1,6 @@
 """Real `flwr run`: a SuperLink, and nodes on Ray."""
 
+import json
 import re
 import shutil
 from difflib import SequenceMatcher
@@ -42,7 +43,12 @@ def test_a_new_app_runs_as_it_is(flwr_run, tmp_path):
 def test_the_examples_learn(flwr_run, name):
     status, output = flwr_run(ROOT / "examples" / name)
     assert status == "finished:completed", output
-    assert float(re.search(r"Final accuracy: ([\d.]+)", output)[1]) > 0.9
+    assert (accuracy := float(re.search(r"Final accuracy: ([\d.]+)", output)[1])) > 0.9
+    if name == "road":
+        folder = Path(re.search(r"Wrote the run to (\S+)", output)[1])
+        summary = json.loads((folder / "summary.json").read_text())
+        assert summary["accuracy"] == pytest.approx(accuracy, abs=0.001)
+        assert "highway" in (folder / "report.html").read_text()
 
 
 @pytest.mark.parametrize("name", ["avfl", "road"])

@@ -51,4 +51,5 @@ def main(grid: Grid, context: Context) -> None:
     grid = MobileGrid(grid, {"traffic.source": "highway"})
     strategy = FedAvg(fraction_evaluate=0.0)
     result = strategy.start(grid, ArrayRecord(network().state_dict()), 5, evaluate_fn=test)
+    grid.write_run(result)
     print(f"Final accuracy: {result.evaluate_metrics_serverapp[5]['accuracy']:.3f}")

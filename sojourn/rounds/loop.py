@@ -41,10 +41,13 @@ def run_rounds(
     train_config = train_config or ConfigRecord()
     evaluate_config = evaluate_config or ConfigRecord()
     result = Result(initial_arrays)
+    recorder = getattr(fleet, "recorder", None)  # a MobileGrid has one, for its run folder
     if evaluate_fn and (metrics := evaluate_fn(0, initial_arrays)) is not None:
         result.evaluate_metrics_serverapp[0] = metrics
 
     for number in range(1, num_rounds + 1):
+        if recorder:
+            recorder.begin_round(number, fleet.now())
         arrays, trained = self.train_round(number, result.arrays, train_config, grid)
         result.arrays = result.arrays if arrays is None else arrays
         log.info("[ROUND %d/%d] so far: %s", number, num_rounds, self.dispatcher.tally())
@@ -60,9 +63,15 @@ def run_rounds(
                 history[number] = metrics
         scores = None if arrays is None else on_server or on_nodes
         stops_early = stopping and scores and stopping.should_stop(scores)
-        if reason := "early-stopping" if stops_early else fleet.ended:
+        reason = "early-stopping" if stops_early else fleet.ended
+        if reason or number == num_rounds:
+            self.finish()
+        if recorder:
+            scheduled, finished = len(self.dispatcher.selected), self.dispatcher.finished
+            recorder.end_round(scheduled, finished, on_nodes, on_server, fleet.now())
+            recorder.stop_reason = reason or ("completed" if number == num_rounds else None)
+        if reason:
             log.info("Stopped after round %d: %s", number, reason)
             break
-    self.finish()
     log.info("Final results:\n%s", result)
     return result
