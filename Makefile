@@ -3,7 +3,7 @@
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run demo test lint generate
+.PHONY: run demo test test-oldest lint generate
 
 run: .venv/ready-to-run
 	$(BIN)/sojourn run $(ARGS)
@@ -17,6 +17,9 @@ demo: .venv/ready-to-run
 # In the order of the files, so that the slow tests of deployment start early.
 test: .venv/ready-to-test
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-oldest:
+	scripts/test-oldest $(ARGS)
 
 lint: .venv/ready-to-test
 	$(BIN)/ruff check .
