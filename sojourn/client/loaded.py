@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from flwr.app import UserConfig
-
 from sojourn.client import shipment
 from sojourn.client.supervised import Supervised
 from sojourn.client.workload import Workload
 from sojourn.config import Config, settings
 from sojourn.config.plugins import describe
 from sojourn.errors import InputError
+
+UserConfig = dict[str, settings.Scalar]  # Flower exports this name only from 1.26
 
 _loaded: list[tuple[UserConfig, Workload]] = []
 
