@@ -4,6 +4,7 @@ This file needs only the dependency group `strategies`. `scripts/test-oldest` ru
 Flower, with nothing else installed.
 """
 
+import ast
 import re
 import sys
 import tomllib
@@ -79,6 +80,13 @@ def first_round(strategy, grid):
 def test_a_strategy_trains_a_stock_client_app(name, options, weight):
     strategy = getattr(strategies, name)(fraction_evaluate=0, **options)
     assert first_round(strategy, TwoNodes()) == pytest.approx(weight)
+
+
+def test_this_flower_has_every_public_name_that_any_of_our_modules_imports():
+    for path in set((ROOT / "sojourn").rglob("*.py")) - {Path(internals.__file__)}:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("flwr"):
+                exec(compile(ast.Module([node], []), path, "exec"), {})
 
 
 def test_masks_say_which_cryptography_they_need(monkeypatch):
