@@ -11,7 +11,7 @@ from sojourn import client, strategies
 from sojourn.privacy import keys
 from sojourn.privacy.vault import MemoryVault
 from sojourn.simulation import MobileGrid
-from tests.stage import Nodes, adds
+from tests.stage import Nodes, adds, arrays
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,4 +50,5 @@ def test_a_fragment_runs_in_a_program_that_has_what_it_names(fragment, tmp_path,
     )
     program |= {"MobileGrid": MobileGrid, "grid": Nodes(adds(1), adds(2))}
     program |= {"message": Message(RecordDict(), 1, "train"), "loader": [1], "dataset": [1]}
+    program |= {"initial_arrays": arrays(0.0), "evaluate": lambda *_: MetricRecord({"loss": 1.0})}
     exec(fragment, program)

@@ -32,6 +32,8 @@ from tests.test_docs import PAGES, ROOT
 RUN_ELSEWHERE = {
     "make run": "a fresh clone; its command is `sojourn run`",
     "make test": ".ci/run",
+    "pip install --group strategies": "scripts/test-oldest",
+    "pip install --no-deps .": "scripts/test-oldest",
     "make demo": "tests/deploy/test_demo.py, but for Docker itself",
     "sojourn deploy status docker/demo": "tests/deploy/test_demo.py",
     "flwr run app --stream": "tests/test_flower.py",
