@@ -13,7 +13,7 @@ from sojourn.config import Config
 from sojourn.errors import InputError
 from sojourn.numerics import Floats, Ints
 from sojourn.protocol.fleet import UNLIMITED_STEPS, Beacons
-from sojourn.radio.cells import Cells
+from sojourn.radio.channel import Cells
 from sojourn.rounds.dispatch import Attempt
 from sojourn.server.folder import CHECKPOINT, RunFolder
 from sojourn.storage.files import as_text

@@ -25,7 +25,7 @@ from sojourn.protocol.fleet import (
     Timing,
     config_of,
 )
-from sojourn.radio.cells import Cells
+from sojourn.radio.channel import Cells
 from sojourn.rounds.dispatch import Attempt, log
 from sojourn.server.folder import CONFIG, SUMMARY, RunFolder, check_free
 from sojourn.server.journal import ROUND_COLUMNS, Journal
