@@ -214,7 +214,7 @@ class Recorder:
 
     def _write_config(self, folder: Path) -> None:
         values = settings.dump(self._config) | {"out": ""}
-        if "epochs" not in self._config.train.model_fields_set:
+        if not self._config.is_given("train.epochs"):
             values["train.epochs"] = 1  # as ExternalBackend assumes
         used = settings.nest({key: value for key, value in values.items() if key in self._keys})
         text = tomli_w.dumps({"format": settings.FORMAT} | used)
