@@ -32,6 +32,7 @@ def _transform(proj: str) -> Any:
 
     return pyproj.Proj(proj)
 
+
 CAR_PARK_M = 12.0  # from the unit to each side: near enough for a clear line of sight
 
 
