@@ -6,9 +6,9 @@ neither torch nor the settings until it has to train.
 
 import pkgutil
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from flwr.app import Context, Message, UserConfig
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
@@ -30,7 +30,7 @@ ANSWER_BATCH = "sojourn.simulation.backends.builtin:answer_batch"
 PLUGIN_KEYS = ("client.mods", "client.trainer", "compression.name")
 
 app = ClientApp()
-_loaded: list[tuple[UserConfig, "Workload"]] = []  # the latest only; forked workers inherit it
+_loaded: list[tuple[dict[str, Any], "Workload"]] = []  # the latest only; forked workers inherit it
 
 
 @app.train()
@@ -89,7 +89,7 @@ def _full_steps_mod(message: Message, context: Context, call_next: ClientAppCall
     return reply
 
 
-def workload_of(run_config: UserConfig) -> "Workload":
+def workload_of(run_config: dict[str, Any]) -> "Workload":
     """Return this process's workload, which is loaded anew only when the settings change."""
     if not has_workload(run_config):
         from sojourn.client.supervised import Supervised
@@ -99,11 +99,11 @@ def workload_of(run_config: UserConfig) -> "Workload":
     return _loaded[0][1]
 
 
-def has_workload(run_config: UserConfig) -> bool:
+def has_workload(run_config: dict[str, Any]) -> bool:
     return bool(_loaded) and _loaded[0][0] == run_config
 
 
-def keep_workload(workload: "Workload", run_config: UserConfig | None = None) -> None:
+def keep_workload(workload: "Workload", run_config: dict[str, Any] | None = None) -> None:
     """Use this workload for messages with these settings, which by default are its own."""
     from sojourn.config import settings
 
