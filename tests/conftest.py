@@ -10,6 +10,7 @@ os.environ.update(
     FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # makes Ray bind to loopback
+    OMP_NUM_THREADS="1",  # the tests already run side by side
 )
 
 from sojourn.protocol.flower_internals import ensure_task_identity

@@ -245,7 +245,7 @@ def test_an_update_is_weighed_by_the_examples_that_it_saw(steps, examples):
 def train(workload, vehicle, steps):
     context = Context(0, 0, {"partition-id": vehicle, "sojourn-simulated": True}, RecordDict(), {})
     message = Message(RecordDict({"config": ConfigRecord({"assigned-steps": steps})}), 0, "train")
-    return workload.train(message, context, np.random.default_rng(0))
+    return workload.train(message, context, np.random.default_rng(0))["metrics"]
 
 
 def test_a_run_frees_the_one_before(tmp_path):
