@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 UPDATE_COUNT = "turns"  # the record of a node's state that counts its local updates
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_TORCH_SGD = partial(torch.optim.SGD, fused=True)
 
 
 def local_update(workload: "Workload", message: Message, context: Context) -> Message:
@@ -120,7 +121,8 @@ class Trainer:
 
     def make_optimizer(self) -> Any:
         """Return the task's own optimizer, or else SGD as the `train` settings say."""
-        optimizer = self._optimizer(SGD)
+        # A subclass may use all of torch's interface, which our quicker SGD does not have.
+        optimizer = self._optimizer(SGD if type(self) is Trainer else _TORCH_SGD)
         unfuse_where_wrong(optimizer)
         return optimizer
 
@@ -140,7 +142,7 @@ class Trainer:
         """Train by DP-SGD in place of `train`, and return the steps that the ledger granted."""
         from sojourn.privacy.dpsgd import train_privately  # Opacus takes a second to import
 
-        optimizer = self._optimizer(partial(torch.optim.SGD, fused=True))  # Opacus wraps only these
+        optimizer = self._optimizer(_TORCH_SGD)  # Opacus wraps only torch's own
         batches = partial(self._data.batch, device=self.device)
         return train_privately(
             *(self.model, optimizer, self.loss, batches, len(self._data), ledger, self.steps),

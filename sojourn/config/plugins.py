@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,20 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
+def place_in_users_code(error: BaseException) -> str:
+    """Return " (file.py, line 7)" for the innermost frame outside the libraries, if any is."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename).resolve()
+        if file.is_file() and _installed_folders().isdisjoint(file.parents):
+            return f" ({file.name}, line {frame.lineno})"
+    return ""
+
+
+def _installed_folders() -> set[Path]:
+    libraries = map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
+    return {Path(folder).resolve() for folder in (*libraries, str(Path(__file__).parents[1]))}
+
+
 def source_files(reference: str) -> list[Path]:
     """Return the reference's file, and the user's files that it imports, however indirectly."""
     module = reference.rpartition(":")[0]
@@ -60,8 +75,7 @@ def source_files(reference: str) -> list[Path]:
             return []
     files = [Path(module).resolve()]
     roots = [_package_of(files[0])[0], *(Path(folder).resolve() for folder in sys.path)]
-    libraries = map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
-    installed = {Path(folder).resolve() for folder in (*libraries, str(Path(__file__).parents[1]))}
+    installed = _installed_folders()
     for file in files:  # which grows meanwhile
         for found in _imports_of(file, roots):
             if found not in files and installed.isdisjoint(found.parents):

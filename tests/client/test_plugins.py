@@ -61,6 +61,19 @@ class Pads(Trainer):
         padding = {"count": int(self.state["count"]), "bytes": bytes(1000 * self.steps), "no": ""}
         self.reply["padding"] = ConfigRecord(padding)
 
+class Textbook(Trainer):
+    def train(self):
+        optimizer = self.make_optimizer()
+        assert optimizer.param_groups[0]["lr"] == self.config.train.learning_rate
+        for inputs, targets in self.batches():
+            optimizer.zero_grad()
+            self.loss(self.model(inputs), targets).backward()
+            optimizer.step()
+
+class FailsOnOne(Trainer):
+    def train(self):
+        np.zeros(1).reshape(1 + (self.vehicle == 1))
+
 class Unrepeatable(Trainer):
     def train(self):
         self.reply["drawn"] = ConfigRecord({"bytes": os.urandom(9)})
@@ -122,6 +135,17 @@ def test_the_first_mod_is_outermost_and_all_are_inside_the_mask(config, mods, ch
 def test_a_mod_that_does_nothing_changes_no_weight(config):
     plain = simulate(config({"rounds": 3}, "plain"))
     assert (weights(simulate(config({"rounds": 3}, mods="nothing"))) == weights(plain)).all()
+
+
+def test_a_trainer_with_torchs_usual_loop_equals_ours(config):
+    plain = simulate(config({"rounds": 2}, "plain"))
+    assert (weights(simulate(config({"rounds": 2}, trainer="Textbook"))) == weights(plain)).all()
+
+
+def test_an_exception_is_logged_with_its_place(config, caplog):
+    simulate(config({"rounds": 3}, trainer="FailsOnOne"))
+    line = CODE[: CODE.index("np.zeros(1).reshape")].count("\n") + 1
+    assert f"(mine.py, line {line})" in caplog.text
 
 
 def test_an_update_that_is_asked_for_again_starts_from_the_same_state(config, caplog):

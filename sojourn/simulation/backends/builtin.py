@@ -25,6 +25,7 @@ from sojourn.client.app import MESSAGE_BATCH
 from sojourn.client.mods.privacy import SIMULATED_SETTING, state_vault
 from sojourn.client.workload import Workload
 from sojourn.config import settings
+from sojourn.config.plugins import place_in_users_code
 from sojourn.errors import InputError
 from sojourn.privacy import keys
 from sojourn.privacy.ledger import Ledger
@@ -290,7 +291,7 @@ def answer_batch(batch: Message, context: Context, answer: ClientAppCallable) ->
         except InputError as error:
             reason, ends_run = str(error), True
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}"
+            reason = f"{type(error).__name__}: {error}{place_in_users_code(error)}"
         kind = request.message_type
         replies.append(Envelope(node, kind, content, vehicle.state, reason, ends_run))
     return Message(pack(replies, {}), reply_to=batch)
