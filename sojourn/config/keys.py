@@ -252,8 +252,8 @@ class TrainSettings(Section):
 
 class ClientSettings(Section):
     mods: str = ""
-    """These Flower mods run on each vehicle, inside the privacy mods. Name each as
-    `module:attribute`, with commas between them."""
+    """These Flower mods run on each vehicle, inside its mask. They need privacy.enabled=false.
+    Name each as `module:attribute`, with commas between them."""
     trainer: str = ""
     """This `module:Class` makes the local update in place of the built-in trainer."""
 

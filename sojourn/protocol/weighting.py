@@ -3,15 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sojourn.errors import InputError
 from sojourn.protocol import records
 from sojourn.protocol.fleet import UNLIMITED_STEPS
 
 Amplification = Literal["none", "sqrt", "full", "scheduled"]
+WeighBy = Literal["examples", "reports", "score"]
 MAX_MASKED_ALPHA = 8.0
 
 
@@ -86,7 +88,7 @@ class Weighting:
     amplification: the gain α of an update that did 1/β of its steps: 1, √β, β or the scheduler's.
     """
 
-    by: Literal["examples", "reports", "score"] = "examples"
+    by: WeighBy = "examples"
     examples_key: str = records.EXAMPLES
     takes_unfinished: bool = True
     amplification: Amplification = "none"
@@ -95,13 +97,18 @@ class Weighting:
     measure: Sequence[float] = ()  # DHM's, for a reply without a score
     full_steps: int | None = None  # S, where the strategy itself limits it
 
+    def __post_init__(self) -> None:
+        for name, kind in (("by", WeighBy), ("amplification", Amplification)):
+            if (value := getattr(self, name)) not in get_args(kind):
+                raise InputError(f"{name} must be one of {get_args(kind)}, but is {value!r}.")
+
     @property
     def planned_gain(self) -> float:
-        """The α that the encoding's range allows for."""
+        """The largest α that a masked update can have, for which its encoding must leave room."""
         return 1.0 if self.amplification == "none" else self.bounded().max_alpha
 
     def bounded(self) -> Self:
-        """Cap α, as a vehicle does that has only the server's word for its full steps."""
+        """Return this with α capped, so that a server cannot make one masked update stand out."""
         return replace(self, max_alpha=min(self.max_alpha, MAX_MASKED_ALPHA))
 
     def weight(self, metrics: Mapping[str, Any], delta: NDArray[Any]) -> float:

@@ -1,4 +1,4 @@
-"""The books of a run's messages: who was sent what, what came back, and what became of it."""
+"""Track a run's messages: who was sent what, what came back, and what became of it."""
 
 import logging
 import math
@@ -33,7 +33,7 @@ class Attempt:
     speed_mps: float = 0.0
     predicted_sojourn_s: float = math.inf
     examples: int = 0  # as declared
-    reports: int = 1  # more for an opened batch
+    reports: int = 1  # above 1 for the unmasked sum of a batch
     steps: int = 0
     alpha: float | None = None
     message_id: str | None = None
@@ -126,7 +126,8 @@ class Dispatcher:
         for message in messages:
             node = message.metadata.dst_node_id
             if node not in self._by_node or self._by_node[node].message_id is not None:
-                self.register(Attempt(self._round, node, self.fleet.now()))  # a subclass's own
+                # A user's `configure_train` has made this message without `message_for`.
+                self.register(Attempt(self._round, node, self.fleet.now()))
             attempts.append(self._by_node[node])
         for attempt, message_id in zip(attempts, self.fleet.push_messages(messages), strict=True):
             attempt.message_id = message_id

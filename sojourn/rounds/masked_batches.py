@@ -26,11 +26,12 @@ class Wave:
 
     batch: Batch
     start_s: float
-    give_up_s: float = math.inf  # on stragglers, once the batch is large enough without them
+    give_up_s: float = math.inf  # when a batch that is large enough stops waiting for the rest
     members: list[Attempt] = field(default_factory=list)
     request: Message | None = None  # what they were sent, if the round began by sending any
     settings: bytes = b""  # the digest that most reports have, and so the batch
-    odd: dict[bytes, tuple[Batch, list[Attempt]]] = field(default_factory=dict)  # by other digests
+    # Reports that were made under other settings are summed apart, by the digest of those.
+    odd: dict[bytes, tuple[Batch, list[Attempt]]] = field(default_factory=dict)
 
     def add(self, attempt: Attempt, header: Header, vector: Words) -> None:
         """Reports are summed by their settings, so that one odd vehicle cannot sink the others."""

@@ -10,11 +10,13 @@ from flwr.serverapp import strategy as flower
 
 from sojourn.errors import InputError
 from sojourn.protocol.flower_internals import PRIVATE_AGGREGATION
+from sojourn.storage.state import is_built_in
 
 DECLARATION = "needs_only_the_mean"
-# Every method of ours or of Flower's that sees replies or decides how much they count.
+# Every method of ours or of Flower's that sees replies or decides how much they count. The
+# exception is `weighting`, whose answer the vehicles apply inside their masks.
 AGGREGATION = (
-    *("aggregate_train", "aggregate", "apply", "change", "combine_statistics", "weighting"),
+    *("aggregate_train", "aggregate", "apply", "change", "combine_statistics"),
     *("full_weighting", "takes_unfinished", "collect", "next_replies", "receive", "read"),
     *("train_round", "start", *PRIVATE_AGGREGATION),
 )
@@ -64,7 +66,10 @@ def is_undeclared(strategy: flower.Strategy, method: str) -> bool:
 
 
 def _undeclared(strategy: flower.Strategy) -> Iterator[tuple[object, str]]:
-    """A class speaks for itself and its ancestors, but not for what a subclass overrides."""
+    """Yield the owner and name of each aggregating method that no declaration covers.
+
+    A class's declaration covers its own methods and those it inherits, but not a subclass's.
+    """
     own, kinds = vars(strategy), type(strategy).__mro__
     if own.get(DECLARATION):
         return
@@ -78,7 +83,3 @@ def _undeclared(strategy: flower.Strategy) -> Iterator[tuple[object, str]]:
     aggregates_metrics = getattr(strategy, "train_metrics_aggr_fn", _FLOWERS_METRICS)
     if all(map(is_built_in, declaring)) and aggregates_metrics is not _FLOWERS_METRICS:
         yield strategy, "train_metrics_aggr_fn"
-
-
-def is_built_in(owner: object) -> bool:
-    return isinstance(owner, type) and owner.__module__.startswith(("flwr.", "sojourn."))

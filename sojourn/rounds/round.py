@@ -16,7 +16,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Strategy
 
-from sojourn.errors import BadReplyError
+from sojourn.errors import BadReplyError, InputError
 from sojourn.protocol import records
 from sojourn.protocol.codec import Codec, decode_reply
 from sojourn.protocol.fleet import Fleet, Outcome
@@ -39,7 +39,7 @@ from sojourn.rounds.updates import (
 )
 from sojourn.scheduler import Random, Scheduler
 from sojourn.scheduler.prediction.predictor import Kinematic, Predictor
-from sojourn.storage.state import State, is_data
+from sojourn.storage.state import State, data_among, is_built_in, restore_attributes
 
 MAX_FETCH_BITS = 2**31  # of replies that are held at once
 _OWN_STATE = (
@@ -56,7 +56,7 @@ class RoundStrategy(Strategy):
     dispatcher: Dispatcher
     early_stopping: EarlyStopping | None
     start = run_rounds
-    _takes_messages: bool  # as an `aggregate_train` that a user has overridden does
+    _takes_messages: bool  # true if a user has overridden `aggregate_train`
 
     def train_round(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid | Fleet
@@ -137,7 +137,7 @@ class Rule(RoundStrategy, FedAvg):
     # SecureAggregation sets these three.
     min_cohort = 1
     upload_factor: float = 1  # how many times the model's size an upload is
-    once_a_round = False  # binds asynchronous rounds; the others never ask a vehicle twice
+    once_a_round = False  # if true, even an asynchronous round asks no vehicle twice
 
     def __init__(
         self,
@@ -175,7 +175,7 @@ class Rule(RoundStrategy, FedAvg):
         self.selector = ClientSelector(
             scheduler or Random(), predictor or Kinematic(), margin, least_steps
         )
-        self.rounds: dict[int, Round] = {}  # the current one, and those that are still answered
+        self.rounds: dict[int, Round] = {}  # the current one, and any with replies to come
         self.memory: dict[str, Vector] = {}  # what the rule carries from round to round
         self.version = 0  # how often the model has changed
         self.timeout_s = math.inf
@@ -295,6 +295,8 @@ class Rule(RoundStrategy, FedAvg):
         name, config = next(iter(own.items()))
         merged = message[name] = self.round.config.copy()
         merged.update(dict(config.items()) | attempt.assignment.to_config())
+        if taken := message.keys() & self.round.extras.keys():
+            raise InputError(f"{self.name}.extra_records may not use the name {min(taken)!r}.")
         message.update(self.round.extras.items())
         return Message(message, attempt.vehicle, MessageType.TRAIN)
 
@@ -363,7 +365,8 @@ class Rule(RoundStrategy, FedAvg):
             if beta(update.steps, update.full_steps) > 1 and not rule.takes_unfinished:
                 dispatcher.reject(reply, "it did not finish", Outcome.DEADLINE)
                 continue
-            if known and attempt.vehicle != BATCH and not attempt.outcome:  # in Flower's own loop
+            # Flower's own loop fetches replies past the dispatcher, so their attempts are open.
+            if known and attempt.vehicle != BATCH and not attempt.outcome:
                 dispatcher.finish(attempt, Outcome.DELIVERED)
             updates.append(update)
         return updates
@@ -382,7 +385,7 @@ class Rule(RoundStrategy, FedAvg):
     def apply(self, updates: Sequence[Update]) -> Aggregate:
         if not updates:
             return None, None
-        change = self.change(updates)
+        change = self.checked_change(updates)
         if momentum := self.server_momentum:
             if self.staleness_is_momentum:
                 stale = sum(u.staleness * u.reports for u in updates)
@@ -399,6 +402,16 @@ class Rule(RoundStrategy, FedAvg):
             self.train_metrics_aggr_fn(metrics, self.weighted_by_key),
         )
 
+    def checked_change(self, updates: Sequence[Update]) -> Vector:
+        """Return `change`, unless it has another shape, which NumPy might broadcast in silence."""
+        change, shape = self.change(updates), self.round.weights.parameters.shape
+        if not (isinstance(change, np.ndarray) and change.shape == shape):
+            raise InputError(
+                f"{self.name}.change must return a NumPy array of shape {shape}, but gave a "
+                f"{type(change).__name__} of shape {getattr(change, 'shape', ())}."
+            )
+        return change
+
     # Evaluate
 
     def configure_evaluate(
@@ -414,7 +427,7 @@ class Rule(RoundStrategy, FedAvg):
         return [Message(content, node, MessageType.EVALUATE) for node in nodes]
 
     def idle_nodes(self, grid: Grid) -> list[int]:
-        """Only these evaluate, since waiting for the others would undo the barrier."""
+        """Return the nodes that are not training. Waiting for a busy one would hold the run up."""
         self.bind(grid)
         busy = {attempt.vehicle for attempt in self.dispatcher.unsettled}
         return [n for n in self.dispatcher.fleet.statuses().node_id.tolist() if n not in busy]
@@ -449,7 +462,7 @@ class Rule(RoundStrategy, FedAvg):
 
     @property
     def buffers_in_use(self) -> tuple[str, ...]:
-        """A run keeps those that it began with, since its stored vectors are laid out by them."""
+        """The `buffers` that the run began with, which fix the layout of its stored vectors."""
         return next((past.buffers for past in self.rounds.values()), self.buffers)
 
     def full_weighting(self) -> Weighting:
@@ -481,9 +494,10 @@ class Rule(RoundStrategy, FedAvg):
 
     def state_dict(self) -> State:
         own = {name: getattr(self, name) for name in self.SAVED}
-        if not overrides.is_built_in(type(self)):  # a user's state is saved without being named
+        if not is_built_in(type(self)):  # a user's state is saved without being named
             added = {name: value for name, value in vars(self).items() if name not in _OWN_STATE}
-            own |= {name: v for name, v in added.items() if _has_state(v) or is_data(v)}
+            own |= {name: value for name, value in added.items() if _has_state(value)}
+            own |= data_among({name: added[name] for name in added if name not in own}, self)
         return {
             "dispatcher": self.dispatcher.state_dict(),
             "selector": self.selector.state_dict(),
@@ -502,7 +516,7 @@ class Rule(RoundStrategy, FedAvg):
             if _has_state(getattr(self, name, None)):
                 getattr(self, name).load_state_dict(value)
             else:
-                setattr(self, name, value)
+                restore_attributes(self, {name: value})
 
 
 def _has_state(value: Any) -> bool:

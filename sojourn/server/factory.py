@@ -31,6 +31,7 @@ UPDATE_RANGE = 16.0
 ROUND_STEPS, ROUND_TRANSFERS, LONGEST_S = 24, 4, 30.0  # of an auto deadline
 # Sampling arguments under which a Flower strategy takes all of the scheduler's choice.
 _TAKE_ALL = {"fraction_train": 1.0, "min_train_nodes": 1, "min_available_nodes": 1}
+_PASS_ON = " A rule's constructor must take **kwargs and pass them to super().__init__."
 
 
 def build_strategy(config: Config) -> Rule:
@@ -47,9 +48,15 @@ def build_strategy(config: Config) -> Rule:
         given = shared | _own_arguments(maker, config) if is_rule else _accepted(maker, _TAKE_ALL)
         made = maker(**given | options)
     except (TypeError, ValueError) as error:
-        raise InputError(f"Cannot make {name} with strategy.options {options}: {error}.") from None
+        hint = _PASS_ON if is_rule and any(repr(each) in str(error) for each in shared) else ""
+        raise InputError(
+            f"Cannot make {name} with strategy.options {options}: {str(error).rstrip('.')}.{hint}"
+        ) from None
     if not isinstance(made, Strategy):
-        raise InputError(f"strategy.name: {name} does not make a flwr.serverapp.strategy.Strategy.")
+        raise InputError(
+            f"strategy.name: {name} does not make a flwr.serverapp.strategy.Strategy. "
+            "For a rule of your own, subclass sojourn.strategies.Rule."
+        )
     if overrides.is_overridden(made, "start"):
         raise InputError(
             f"{name} overrides `start`, which a run never calls, since it has a loop of its own. "

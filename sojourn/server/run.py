@@ -115,8 +115,10 @@ class Run(ABC):
         self._divergence, self._diverged_by = Divergence(self._first_scores["loss"]), ""
         with contextlib.ExitStack() as stack:
             stack.callback(forget_workload)
-            gc.collect()  # or an earlier run's cycles would be frozen too, and never freed
-            gc.freeze()  # torch's objects alone take a full collection 70 ms
+            # Freezing spares each full collection 70 ms on torch's objects. Collect first, so that
+            # an earlier run's garbage is not frozen with them.
+            gc.collect()
+            gc.freeze()
             stack.callback(gc.unfreeze)
             fleet = self._fleet = self._open(workers, stack)
             self._strategy.bind(fleet, max(TIMEOUT_S, self._deadline_s))

@@ -74,7 +74,7 @@ class _Air:
 
 
 def _noma_uploads(radio: RadioSettings) -> NomaUploads:
-    receiver = Receiver(min_sinr=2**OUTAGE_BITS_PER_HZ_S - 1)  # as patient as with OFDMA
+    receiver = Receiver(min_sinr=2**OUTAGE_BITS_PER_HZ_S - 1)  # the same outage limit as OFDMA
     if not radio.policy:
         return NomaUploads(radio.sub_channels, Heuristic, receiver)
     from sojourn.tasks.radio import files  # loads torch

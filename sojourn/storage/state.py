@@ -5,7 +5,9 @@ usual containers of these. What it holds twice is stored once.
 """
 
 import importlib
-from collections import Counter, OrderedDict, defaultdict
+import random
+import warnings
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,19 +20,52 @@ _MAPPINGS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (dict, Counter, OrderedDict, ArrayRecord, ConfigRecord, MetricRecord, RecordDict)
 }
-_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set)}
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
 def state_of(plugin: Any) -> State:
     """Return a plug-in's `state_dict`, or without one, those of its attributes that are data."""
     if hasattr(plugin, "load_state_dict"):
         return dict(plugin.state_dict())
-    return {name: value for name, value in vars(plugin).items() if is_data(value)}
+    return data_among(vars(plugin), plugin)
+
+
+def data_among(attributes: Mapping[str, Any], owner: object) -> State:
+    """Return the attributes that can be saved, and warn of a user's own that cannot."""
+    data = {name: value for name, value in attributes.items() if is_data(value)}
+    for name, value in attributes.items():
+        is_function = callable(value) and not hasattr(value, "state_dict")
+        if not (
+            name in data or is_function or is_built_in(type(value)) or is_built_in(type(owner))
+        ):
+            warnings.warn(
+                f"A checkpoint cannot hold {type(owner).__name__}.{name}, so a resumed run starts "
+                "it afresh. If it changes during a run, define state_dict and load_state_dict.",
+                stacklevel=1,
+            )
+    return data
+
+
+def is_built_in(kind: object) -> bool:
+    """Return whether this is a class of Sojourn or of Flower, and so not a user's."""
+    return isinstance(kind, type) and kind.__module__.startswith(("flwr.", "sojourn."))
 
 
 def restore(plugin: Any, state: Mapping[str, Any]) -> None:
     """Put back what `state_of` gave."""
-    getattr(plugin, "load_state_dict", vars(plugin).update)(state)
+    if hasattr(plugin, "load_state_dict"):
+        plugin.load_state_dict(state)
+    else:
+        restore_attributes(plugin, state)
+
+
+def restore_attributes(owner: object, state: Mapping[str, Any]) -> None:
+    for name, value in state.items():
+        present = getattr(owner, name, None)
+        if isinstance(present, defaultdict):  # its factory is code, which is never stored
+            setattr(owner, name, defaultdict(present.default_factory, value))
+        else:
+            setattr(owner, name, value)
 
 
 class Encoder:
@@ -61,6 +96,10 @@ class Encoder:
             return ["tensor", self.encode(item.numpy(force=True))]
         if kind is np.random.Generator:
             return ["generator", self.encode(item.bit_generator.state)]
+        if kind is random.Random:
+            return ["Random", self.encode(item.getstate())]
+        if kind is deque:
+            return ["deque", [self.encode(each) for each in item], item.maxlen]
         if kind is Array:
             return ["Array", item.dtype, item.shape, item.stype, self.encode(item.data)]
         if (name := "dict" if kind is defaultdict else kind.__name__) in _MAPPINGS:
@@ -96,6 +135,11 @@ class Decoder:
                 return importlib.import_module("torch").from_numpy(self.decode(array))
             case ["generator", state]:
                 return generator(self.decode(state))
+            case ["Random", state]:
+                (restored := random.Random()).setstate(self.decode(state))
+                return restored
+            case ["deque", items, maxlen]:
+                return deque(map(self.decode, items), maxlen)
             case ["Array", dtype, shape, stype, data]:
                 return Array(dtype, tuple(shape), stype, self.decode(data))
             case [name, items] if name in _MAPPINGS:

@@ -19,7 +19,7 @@ from sojourn.protocol import masked_round, records
 from sojourn.protocol.fleet import Fleet, Outcome, amend
 from sojourn.protocol.flower_internals import set_message_id
 from sojourn.protocol.masked_round import MaskedRound
-from sojourn.protocol.weighting import MAX_MASKED_ALPHA
+from sojourn.protocol.weighting import MAX_MASKED_ALPHA, Weighting
 from sojourn.protocol.weights import Layout, Weights
 from sojourn.rounds import overrides
 from sojourn.rounds.dispatch import BATCH, Attempt, log
@@ -125,6 +125,11 @@ class SecureAggregation(RoundStrategy):
         self.bind(grid)
         strategy.min_cohort = max(strategy.min_cohort, self.min_cohort)
         rule, buffers = strategy.full_weighting(), strategy.buffers_in_use
+        if type(rule) is not Weighting:
+            raise InputError(
+                f"{strategy.name} cannot run under masks: vehicles get a Weighting's fields, and "
+                f"not the methods of {type(rule).__name__}. Set secure-aggregation.enabled=false."
+            )
         encoding = Encoding(
             size=masked_round.vector_size(Layout(arrays)),
             largest_batch=4 * strategy.cohort_of(server_round),

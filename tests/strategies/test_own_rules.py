@@ -1,5 +1,9 @@
 """A user's rule runs as written or is refused, and server optimisers step only trained weights."""
 
+import json
+import random
+import threading
+from collections import defaultdict, deque
 from functools import partial
 
 import numpy as np
@@ -13,7 +17,8 @@ from sojourn import Task
 from sojourn.config import settings
 from sojourn.errors import InputError
 from sojourn.server import factory
-from sojourn.strategies import AVFL, DHM, FADAS, FedAvg, FedBuff
+from sojourn.storage.state import Decoder, Encoder
+from sojourn.strategies import AVFL, DHM, FADAS, FedAvg, FedBuff, Rule, Weighting
 from tests.stage import Nodes, adds, answer, arrays, run, values
 from tests.strategies.test_secure_aggregation import masked, relaying, weight
 
@@ -90,7 +95,7 @@ def clipping(strategy):
         (MedianChange, "MedianChange.change"),
         (AdamOnMedian, "FedMedian.aggregate_train"),
         (partial(overriding, AVFL, "read"), "Mine.read"),
-        (partial(overriding, DHM, "weighting"), "Mine.weighting"),
+        (partial(overriding, DHM, "full_weighting"), "Mine.full_weighting"),
         (partial(overriding, FedBuff, "collect"), "Mine.collect"),
         (partial(overriding, flower.FedAvg, "_check_and_log_replies"), "_check_and_log_replies"),
         (partial(overriding, Halved, "change"), "Mine.change"),  # a parent cannot vouch for it
@@ -134,6 +139,76 @@ def test_without_masks_a_median_is_a_median(kind):
 def test_a_rule_that_needs_only_the_mean_may_say_so(kind, expected):
     grid = relaying(adds(1.0, 100), adds(2.0, 100), adds(3.0, 100))
     assert weight(masked(kind(fraction_evaluate=0)), grid) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_weighting_of_ones_own_is_applied_inside_the_masks():
+    class Even(Rule):
+        def weighting(self):
+            return Weighting(by="reports")
+
+    grid = relaying(adds(1.0, 100), adds(2.0, 100), adds(6.0, 800))
+    assert weight(masked(Even(fraction_evaluate=0)), grid) == pytest.approx(3, abs=1e-3)
+
+
+def test_a_weighting_with_code_of_its_own_is_refused_under_masks():
+    class Squared(Weighting):
+        def weight(self, metrics, delta):
+            return super().weight(metrics, delta) ** 2
+
+    class Mine(Rule):
+        def weighting(self):
+            return Squared()
+
+    with pytest.raises(InputError, match="not the methods of Squared"):
+        weight(masked(Mine()), relaying(*POISONED))
+
+
+@pytest.mark.parametrize(
+    ("method", "answer", "message"),
+    [
+        ("change", lambda: np.float32(1), r"Mine.change must return .* shape \(1,\)"),
+        ("change", lambda: np.ones((1, 1)), r"gave a ndarray of shape \(1, 1\)"),
+        ("change", lambda: None, "gave a NoneType"),
+        ("weighting", lambda: Weighting(by="speed"), "by must be one of"),
+        ("weighting", lambda: Weighting(amplification="log"), "amplification must be one of"),
+        ("extra_records", lambda: {"config": ConfigRecord()}, "may not use the name 'config'"),
+        ("extra_records", lambda: {"arrays": arrays(1.0)}, "may not use the name 'arrays'"),
+    ],
+)
+def test_a_wrong_answer_of_a_rule_is_named(method, answer, message):
+    rule = type("Mine", (Rule,), {method: lambda *_: answer()})(fraction_evaluate=0)
+    with pytest.raises(InputError, match=message):
+        rule.start(Nodes(*POISONED), arrays(0.0), num_rounds=1)
+
+
+def test_a_rules_own_attributes_outlive_a_checkpoint_or_are_named():
+    class Mine(Rule):
+        def __init__(self):
+            super().__init__()
+            self.recent, self.dice = deque(maxlen=2), random.Random(0)
+            self.seen, self.lock = defaultdict(list), threading.Lock()
+            self.bind(Nodes(*POISONED))
+
+    before, after, encoder = Mine(), Mine(), Encoder()
+    before.recent.extend([1, 2, 3])
+    before.seen[4].append(before.dice.random())
+    with pytest.warns(UserWarning, match="cannot hold") as caught:
+        stored = json.dumps(encoder.encode(before.state_dict()))
+    assert ["Mine.lock" in str(each.message) for each in caught] == [True]
+    after.load_state_dict(Decoder(bytes(encoder.blob)).decode(json.loads(stored)))
+    assert (after.recent, after.recent.maxlen) == (deque([2, 3]), 2)
+    assert after.dice.random() == before.dice.random()
+    assert (after.seen[4], after.seen[5]) == (before.seen[4], [])
+
+
+class KeepsItsArguments(Rule):
+    def __init__(self, trim=0.1):
+        super().__init__()
+
+
+def test_a_constructor_that_takes_no_other_arguments_is_told_to():
+    with pytest.raises(InputError, match=r"must take \*\*kwargs"):
+        factory.check(settings.load({"strategy.name": f"{__name__}:KeepsItsArguments"}))
 
 
 @pytest.mark.parametrize("parent", [AVFL, flower.FedAvg])
