@@ -14,9 +14,9 @@ demo: .venv/ready-to-run
 	test -d docker/demo || $(BIN)/sojourn deploy init docker/demo docker/demo.toml --vehicles 6
 	docker compose -f docker/compose.yaml up -d
 
-# In the order of the files, so that the slow tests of deployment start early.
+# Deployment tests mostly wait, so they start first, and get a third process on two cores.
 test: .venv/ready-to-test
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-oldest:
 	scripts/test-oldest $(ARGS)
