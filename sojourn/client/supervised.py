@@ -74,6 +74,7 @@ class Supervised(Workload):
         self.full_steps = config.train.epochs * self.epoch_steps
         slowdown = config.fleet.private_slowdown if config.privacy.enabled else 1.0
         self.step_cost = self.examples / self.epoch_steps * self.relative_cost * slowdown
+        self.step_cost += config.fleet.step_ms / config.fleet.sample_ms
         self.budget = self._budget() if config.privacy.enabled else None
         self.quality = self._quality()
         self.metrics, self.has_validation = [*self.task.metrics], self.task.validation is not None

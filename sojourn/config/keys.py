@@ -37,8 +37,8 @@ class EarlyStoppingSettings(Section):
 
 class TaskSettings(Section):
     name: str = "fashion-mnist-sample"
-    """The task is `fashion-mnist-sample`, `fashion-mnist`, `emnist`, `cifar10`, `radio`, a `.npz`
-    file, a folder of images, or your own as `module:attribute`."""
+    """The task is `fashion-mnist-sample`, `fashion-mnist`, `emnist`, `cifar10`, `signs`, `motion`,
+    `radio`, a `.npz` file, a folder of images, or your own as `module:attribute`."""
     path: str = ""
     """The data set's files are read from this folder."""
     split: Annotated[
@@ -48,18 +48,30 @@ class TaskSettings(Section):
     `mnist`."""
     image_size: int = Field(default=32, ge=1, le=512)
     """The images of a folder are scaled to squares with this many pixels a side."""
-    model: Annotated[
-        Literal["lenet", "cnn", "resnet18", "gabor", "mlp", "linear", "sac", "drqn"] | None, AnyCase
-    ] = None
-    """The model is `lenet`, `cnn`, `resnet18`, `gabor`, `mlp` or `linear`. Auto is `gabor` for
-    images with differential privacy (DP), `lenet` for images without it, and `mlp` for other data.
-    The radio task takes `sac` or `drqn`."""
-    partition: Annotated[Literal["dirichlet", "iid"], AnyCase] = "dirichlet"
-    """The training data is shared out among the vehicles unevenly (`dirichlet`) or evenly
-    (`iid`)."""
+    targets: Annotated[Literal["classes", "numbers"] | None, AnyCase] = None
+    """The targets of a `.npz` file are `classes` to tell apart, or `numbers` to predict. Auto
+    judges by their values, and stops if they could be either."""
+    standardise: bool = True
+    """If true, the features and the numeric targets of a `.npz` file are scaled by the mean and
+    deviation of its public rows."""
+    model: Annotated[str | None, AnyCase] = None
+    """The model is `lenet`, `cnn`, `resnet18`, `gabor`, `mlp`, `linear`, or a pretrained one such
+    as `timm/resnet18.a1_in1k`. Auto [suits the task](tasks.md#models). The radio task takes `sac`
+    or `drqn`."""
+    finetune: Annotated[Literal["head", "lora", "all"], AnyCase] = "head"
+    """Of a pretrained model, only a new `head` is trained, or low-rank adapters too (`lora`), or
+    `all` weights."""
+    lora_rank: int = Field(default=4, ge=1, le=256)
+    """The low-rank adapters have this rank."""
+    partition: Annotated[Literal["dirichlet", "iid", "road"], AnyCase] = "dirichlet"
+    """The training data is shared out among the vehicles unevenly (`dirichlet`) or evenly (`iid`),
+    or lies along the streets for them to collect (`road`)."""
     dirichlet_alpha: float = Field(default=0.5, gt=0)
-    """The lower this concentration is, the more the vehicles differ in their amount of data and in
-    their labels."""
+    """The lower this concentration is, the more the vehicles, or with `road` the districts, differ
+    in their amount of data and in their labels."""
+    history_s: float = Field(default=600.0, gt=0, le=86_400)
+    """Where data is collected on the road, the mean vehicle has driven for this many seconds before
+    round 1. At most half of the traffic is used for that."""
     validation: float = Field(default=0.05, ge=0, lt=1)
     """The server keeps this share of the training data as validation data."""
 
@@ -70,6 +82,11 @@ class FleetSettings(Section):
     has."""
     sample_ms: float = Field(default=7.0, gt=0)
     """The median vehicle needs this many milliseconds to train LeNet on one sample."""
+    step_ms: float = Field(default=0.0, ge=0)
+    """The median vehicle needs this many milliseconds for each step, beside its samples' time."""
+    flops: Annotated[Literal["training", "forward"], AnyCase] = "training"
+    """A sample's time is LeNet's, scaled by the model's FLOPs for `training`, or for its `forward`
+    pass alone."""
     compute_w: float = Field(default=10.0, ge=0)
     """A vehicle draws this many watts while it trains."""
     private_slowdown: float = Field(default=2.0, ge=1)
@@ -91,6 +108,16 @@ class TrafficSettings(Section):
     running SUMO at `traci://HOST:PORT`."""
     columns: str = ""
     """This names the columns of a table that has no header, as in `id,time,lon,lat`."""
+    time_unit: Annotated[Literal["s", "ms", "us", "ns", "min", "h"] | None, AnyCase] = None
+    """A table's times are in `s`, `ms`, `us`, `ns`, `min` or `h`. Auto follows its header."""
+    length_unit: Annotated[Literal["m", "cm", "km", "ft", "mi"] | None, AnyCase] = None
+    """A table's positions are in `m`, `cm`, `km`, `ft` or `mi`. Auto follows its header."""
+    frame_rate: float | None = Field(default=None, gt=0)
+    """A table that counts frames, and not time, has this many in a second. Auto follows its
+    layout."""
+    classes: Annotated[str, AnyCase] = "road"
+    """The traffic's vehicles are its motor vehicles on the `road`, `all` of them, or those of the
+    classes listed, as in `passenger,bus,bicycle`."""
     duration: float | None = Field(default=None, gt=0)
     """Only this many seconds from the start of the traffic are used. Auto uses all of it."""
     density: float | None = Field(default=None, ge=0.1, le=120)

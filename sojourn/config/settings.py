@@ -20,7 +20,7 @@ from sojourn.errors import InputError
 Scalar = bool | int | float | str
 Settings = Config | Mapping[str, Any] | str | PathLike[str] | None
 
-FORMAT = 3
+FORMAT = 4
 _APP_TABLE, _COMPARE = "tool.flwr.app.config.", "compare."
 AUTO = "auto"  # TOML and Flower's run config have no null
 NAMED_TASKS = (*recipes.DATA_SETS, recipes.RADIO_TASK)
@@ -121,6 +121,10 @@ def _migrated(values: dict[str, Any], stored_format: int) -> dict[str, Any]:
         earlier["strategy.recipe"] = "paper"
     if stored_format <= 2 and values.get("privacy.enabled", True):
         earlier["privacy.seeded"] = True
+    if stored_format <= 3:
+        earlier |= {"fleet.step-ms": 0.0, "fleet.flops": "forward", "traffic.classes": "all"}
+        if str(values.get("task.name", "")).lower().endswith(".npz"):
+            earlier["task.standardise"] = False
     return values | {key: value for key, value in earlier.items() if values.get(key, AUTO) == AUTO}
 
 
