@@ -83,9 +83,8 @@ def _full_steps_mod(message: Message, context: Context, call_next: ClientAppCall
     """Tell the mask the vehicle's full steps, so that it need not take the server's word."""
     reply = call_next(message, context)
     if records.is_training(message) and not reply.has_error():
-        node = int(context.node_config["partition-id"])
-        full_steps = workload_of(context.run_config).full_steps[node]
-        records.metrics_of(reply)[records.FULL_STEPS] = int(full_steps)
+        full_steps = workload_of(context.run_config).full_steps_of(context)
+        records.metrics_of(reply)[records.FULL_STEPS] = full_steps
     return reply
 
 

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from flwr.clientapp.typing import ClientAppCallable
 from sojourn.client.mods.privacy import is_simulated, privacy_guard_mod, vault_of
 from sojourn.client.plugins import Plugins
 from sojourn.client.training import Trainer
-from sojourn.client.workload import Workload, device_of
+from sojourn.client.workload import COLLECTED, Workload, device_of
 from sojourn.config import Config, settings
 from sojourn.config.plugins import describe
 from sojourn.config.recipes import noise_is_secret
@@ -25,11 +26,13 @@ from sojourn.protocol import records
 from sojourn.protocol.codec import from_record, to_record
 from sojourn.protocol.fleet import Assignment, config_of
 from sojourn.protocol.weighting import HeterogeneityMeasure
-from sojourn.tasks import factory, models
+from sojourn.tasks import cost, factory
+from sojourn.tasks.collection import Collection
+from sojourn.tasks.drives import ReadHistory, no_history
 from sojourn.tasks.fusion import optimise_convolutions
 from sojourn.tasks.partition import evenness, log_prior
 from sojourn.tasks.prepared import PreparedTask
-from sojourn.tasks.task import digest_data, digest_tensors
+from sojourn.tasks.task import BuiltInTask, Examples, digest_data, digest_tensors, join
 
 PERFORMANCE_EXAMPLES = 250
 TRAINER_STATE = "sojourn.trainer"  # the record of a vehicle's state that holds `Trainer.state`
@@ -39,14 +42,20 @@ class Supervised(Workload):
     ledger_name = "records"
     privacy_unit = "record"
 
-    def __init__(self, config: Config, noised_counts: Floats | None = None) -> None:
+    def __init__(
+        self, config: Config, noised_counts: Floats | None = None, history: ReadHistory = no_history
+    ) -> None:
         """`noised_counts` are those that this run released before it was broken off."""
         self.device, self.plugins = device_of(config.device), Plugins.load(config)
         model_seed = int(stream(config.seed, "model").integers(2**32))
         private = config.privacy.enabled  # read here, so that it does not count as the task's
         with settings.watching() as self.settings_read:
-            self.task = PreparedTask(loaded := factory.load(config), model_seed, private)
-        self.notices = loaded.notices if isinstance(loaded, factory.PartitionedTask) else ()
+            if (loaded := factory.load(config, history)).collect:
+                self.collection = Collection(loaded, config, history())
+                loaded, self.loads_from_settings = self.collection.task, False
+            self.task = PreparedTask(loaded, model_seed, private)
+        if isinstance(loaded, BuiltInTask):
+            self.notices, self.metadata = loaded.notices, loaded.metadata
         self.data, self.model = self.task.vehicles, self.task.model
         if config.is_given("fleet.size") and config.fleet.size != len(self.data):
             raise InputError(
@@ -55,8 +64,10 @@ class Supervised(Workload):
         self.config = settings.load(config, {"fleet.size": len(self.data)})
         if noise_is_secret(config):
             self._release_counts(noised_counts)
+        elif private and self.collection and not config.fleet.declared_examples:
+            self._declare(sum(map(len, self.data)) / len(self.data))  # true sizes will not last
         self.converted = _make_private(self.task) if config.privacy.enabled else []
-        self.relative_cost = models.relative_to_lenet(self.model, self.task.trial_data)
+        self.relative_cost = cost.relative_to_lenet(self.model, self.task.trial_data)
         inputs, targets = self.task.test.batch(np.arange(4) % len(self.task.test))
         fuse = self.device.type == "cpu" and not config.privacy.enabled
         optimise_convolutions(
@@ -65,16 +76,7 @@ class Supervised(Workload):
         self.model.to(self.device)
         declared = self.config.fleet.declared_examples if config.privacy.enabled else None
         self.examples = np.array([declared or len(data) for data in self.data])
-        if not self.examples.all():
-            raise InputError(
-                f"The data of vehicle {self.examples.argmin()} cannot be used: it is empty. "
-                "Give it records, or set fleet.declared-examples."
-            )
-        self.epoch_steps = self._epoch_steps()
-        self.full_steps = config.train.epochs * self.epoch_steps
-        slowdown = config.fleet.private_slowdown if config.privacy.enabled else 1.0
-        self.step_cost = self.examples / self.epoch_steps * self.relative_cost * slowdown
-        self.step_cost += config.fleet.step_ms / config.fleet.sample_ms
+        self.full_steps, self.step_cost = self.work_for(self.examples)
         self.budget = self._budget() if config.privacy.enabled else None
         self.quality = self._quality()
         self.metrics, self.has_validation = [*self.task.metrics], self.task.validation is not None
@@ -91,8 +93,12 @@ class Supervised(Workload):
         self.noised_counts = released
         if released is not None and not declared:
             # One vehicle's noised size can be far off, so all declare the mean.
-            mean = max(1, round(released.sum(axis=1).mean()))
-            self.config = settings.load(self.config, {"fleet.declared-examples": mean})
+            self._declare(released.sum(axis=1).mean())
+
+    def _declare(self, examples: float) -> None:
+        self.config = settings.load(
+            self.config, {"fleet.declared-examples": max(1, round(examples))}
+        )
 
     def digest(self) -> bytes:
         task = self.task
@@ -103,17 +109,38 @@ class Supervised(Workload):
             + task.training_digest(self.device)
         )
 
-    def _epoch_steps(self) -> Ints:
-        sizes = self.examples
+    def epoch_steps(self, examples: Any) -> Any:
+        """Return the steps of an epoch, for one size of data or for an array of them."""
         if self.config.privacy.enabled:  # one sample rate for all, and so one calibration
-            sizes = np.full(len(sizes), round(sizes.mean()))
-        return -(-sizes // self.config.train.batch_size)
+            examples = np.full_like(examples, self._mean_examples)
+        return np.maximum(-(-examples // self.config.train.batch_size), 1)
+
+    @cached_property
+    def _mean_examples(self) -> int:
+        return round(float(self.examples.mean()))
+
+    def work_for(self, examples: Ints) -> tuple[Ints, Floats]:
+        fleet, epoch_steps = self.config.fleet, self.epoch_steps(examples)
+        slowdown = fleet.private_slowdown if self.config.privacy.enabled else 1.0
+        samples = examples / epoch_steps * self.relative_cost * slowdown
+        return self.config.train.epochs * epoch_steps, samples + fleet.step_ms / fleet.sample_ms
+
+    def data_of(self, context: Context) -> Examples:
+        """Return a vehicle's records, with those that it has collected since round 1."""
+        data = self.data[int(context.node_config["partition-id"])]
+        if self.collection and is_simulated(context) and COLLECTED in context.state:
+            added = self.collection.unpack(context.state[COLLECTED]["records"])  # type: ignore[arg-type]
+            return join([data, added]) if data else added
+        return data
+
+    def full_steps_of(self, context: Context) -> int:
+        return int(self.config.train.epochs * self.epoch_steps(len(self.data_of(context))))
 
     def _budget(self) -> Budget:
         config, privacy = self.config, self.config.privacy
         fair = fair_updates(config.rounds, config.round.vehicles, config.fleet.size)
         steps = (privacy.turns or fair) * int(self.full_steps[0])
-        rate = 1 / int(self.epoch_steps[0])
+        rate = 1 / int(self.epoch_steps(self.examples[0]))
         has_histogram = bool(self.task.classes) or self.noised_counts is not None
         return Budget.calibrate(privacy.epsilon, privacy.delta, rate, steps, has_histogram)
 
@@ -137,7 +164,9 @@ class Supervised(Workload):
 
     def noise_deviation(self, budget: Budget, by_examples: bool) -> float:
         # Weighed by size, every vehicle's noise is as large as the largest one's.
-        examples = int(self.examples.max() if by_examples else self.examples.min())
+        examples = int(
+            self.examples.max() if by_examples else self.examples[self.examples > 0].min()
+        )
         step = self.config.train.learning_rate / (1 - self.config.train.momentum)
         noise = budget.noise * self.config.privacy.clip / (budget.sample_rate * examples)
         return step * noise * math.sqrt(self.full_steps[0])
@@ -147,7 +176,8 @@ class Supervised(Workload):
 
     def train(self, message: Message, context: Context, random: np.random.Generator) -> RecordDict:
         vehicle, assignment = int(context.node_config["partition-id"]), Assignment.of(message)
-        steps, data = min(assignment.steps, int(self.full_steps[vehicle])), self.data[vehicle]
+        epoch_steps = int(self.epoch_steps(len(data := self.data_of(context))))
+        steps = min(assignment.steps, self.config.train.epochs * epoch_steps)
         stored = context.state.get(TRAINER_STATE)
         trainer = (self.plugins.trainer if self.plugins else Trainer)(
             *(self, data, steps, random),
@@ -157,7 +187,7 @@ class Supervised(Workload):
             told=config_of(message),
         )
         ledger, asked = self._ledger(context), self.config.privacy
-        with self._logits_adjusted(vehicle, ledger):
+        with self._logits_adjusted(vehicle, data, ledger):
             if ledger:
                 account = ledger.account()
                 cap = account.steps_within(asked.epsilon, asked.delta)
@@ -166,14 +196,13 @@ class Supervised(Workload):
                 examples = account.examples
             else:
                 trainer.train()
-                epochs = steps / int(self.epoch_steps[vehicle])
-                share = min(epochs, 1) if self.config.train.count_seen else 1
+                share = min(steps / epoch_steps, 1) if self.config.train.count_seen else 1
                 examples = math.ceil(share * len(data))
         if trainer.state or stored:
             context.state[TRAINER_STATE] = to_record(trainer.state)
         metrics = {records.EXAMPLES: examples, records.STEPS: steps} | trainer.metrics
         if HeterogeneityMeasure.from_config(config_of(message)):
-            metrics |= self._dhm_terms(vehicle, ledger)
+            metrics |= self._dhm_terms(vehicle, data, ledger)
         return RecordDict({records.METRICS: MetricRecord(metrics), **trainer.reply})
 
     def _ledger(self, context: Context) -> Ledger | None:
@@ -191,29 +220,32 @@ class Supervised(Workload):
     def can_adjust_logits(self) -> bool:
         return bool(self.task.classes) and self.task.loss is torch.nn.functional.cross_entropy
 
-    def _logits_adjusted(self, vehicle: int, ledger: Ledger | None) -> AbstractContextManager[Any]:
+    def _logits_adjusted(
+        self, vehicle: int, data: Examples, ledger: Ledger | None
+    ) -> AbstractContextManager[Any]:
         """Add the vehicle's label prior to the logits, so it is not learned (Menon et al. 2021)."""
         strength, task = self.config.train.logit_adjustment, self.task
         if not (strength and self.can_adjust_logits):
             return nullcontext()
-        skew = log_prior(self._own_counts(vehicle, ledger)) - log_prior(task.public_counts)
+        skew = log_prior(self._own_counts(vehicle, data, ledger)) - log_prior(task.public_counts)
         offsets = torch.tensor(strength * skew, dtype=torch.float32, device=self.device)
         return self.model.register_forward_hook(lambda _, __, logits: logits + offsets)
 
-    def _own_counts(self, vehicle: int, ledger: Ledger | None) -> Floats:
+    def _own_counts(self, vehicle: int, data: Examples, ledger: Ledger | None) -> Floats:
         """Return the vehicle's label counts, which under DP were noised and paid for once."""
         counts: Any = self.task.label_counts
         if ledger is None:
-            return np.asarray(counts[vehicle], float)
+            has_grown = data is not self.data[vehicle]
+            return np.asarray(self.task.labels_in(data) if has_grown else counts[vehicle], float)
         is_secret = ledger.vault.durable or self.has_secret_noise
         seeded = None if is_secret else self.histogram_stream(vehicle)
         return np.array(ledger.histogram(lambda: counts[vehicle], noise_for(ledger.vault, seeded)))
 
-    def _dhm_terms(self, vehicle: int, ledger: Ledger | None) -> dict[str, Any]:
+    def _dhm_terms(self, vehicle: int, data: Examples, ledger: Ledger | None) -> dict[str, Any]:
         """Return DHM's terms. They use noised counts and public data, and so cost no privacy."""
         task, terms = self.task, dict[str, Any]()
         if task.classes:
-            terms[records.LABEL_COUNTS] = self._own_counts(vehicle, ledger).tolist()
+            terms[records.LABEL_COUNTS] = self._own_counts(vehicle, data, ledger).tolist()
         if task.validation and "accuracy" in task.metrics:
             scores = task.evaluate(task.validation, self.device, PERFORMANCE_EXAMPLES)
             terms[records.PERFORMANCE] = scores["accuracy"]

@@ -96,7 +96,7 @@ class Trainer:
         self.reply = RecordDict()  # further records to send beside the model
         self.metrics: dict[str, Any] = {}
         self._task, self._data = workload.task, data
-        self._epoch_steps = int(workload.epoch_steps[vehicle])
+        self._epoch_steps = int(workload.epoch_steps(len(data)))
         self._learning_rate = next((told[k] for k in records.LEARNING_RATES if k in told), None)
         self._proximal_mu = proximal_mu = told.get(records.PROXIMAL_MU, 0.0)
         self._anchors = [p.detach().clone() for p in self.parameters] if proximal_mu else []

@@ -1,7 +1,7 @@
 """A loaded task, with all that the server, the road and a node need of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -17,6 +17,9 @@ from sojourn.config.recipes import noise_is_secret
 from sojourn.errors import InputError
 from sojourn.numerics import Floats, Ints
 from sojourn.privacy.budget import Budget
+from sojourn.tasks.collection import Collection
+
+COLLECTED = "sojourn.collected"  # the record that brings a simulated vehicle its new data
 
 
 class Workload(ABC):
@@ -30,12 +33,14 @@ class Workload(ABC):
     privacy_unit: str  # what one ε protects
     converted: Sequence[str] = ()  # layers that DP-SGD could not train
     notices: Sequence[str] = ()  # what the user should know about their data
-    settings_read: Collection[str] = ()  # the keys that the task's own code has read
+    metadata: Mapping[str, str] = {}  # for the model's file
+    settings_read: Sequence[str] | set[str] = ()  # the keys that the task's own code has read
     # With secret noise, these are the label counts as they were released. They cannot be redrawn.
     noised_counts: Floats | None = None
     plugins: Plugins | None = None  # the user's mods, trainer and codec
     loads_from_settings = True  # if not, a worker must be sent the loaded workload
-    # These have a row for each node.
+    collection: Collection | None = None  # if the vehicles collect data as they drive
+    # These have a row for each node, and hold for round 1.
     examples: Ints
     full_steps: Ints
     step_cost: Floats  # in samples of LeNet's training
@@ -50,6 +55,13 @@ class Workload(ABC):
     def has_secret_noise(self) -> bool:
         """Whether simulated nodes must draw nothing from the run's seed. Real nodes never do."""
         return noise_is_secret(self.config)
+
+    def work_for(self, examples: Ints) -> tuple[Ints, Floats]:
+        """Return `full_steps` and `step_cost` for nodes that hold this many examples."""
+        return self.full_steps, self.step_cost
+
+    def full_steps_of(self, context: Context) -> int:
+        return int(self.full_steps[int(context.node_config["partition-id"])])
 
     @abstractmethod
     def digest(self) -> bytes:

@@ -31,6 +31,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
     },
     "radio.channel": {
         "umi": "sojourn.radio.channel:umi_path_loss_db",
+        "highway": "sojourn.radio.channel:highway_path_loss_db",
         "mr-vfl": "sojourn.radio.channel:paper_path_loss_db",
     },
     "task.name": {
@@ -38,6 +39,8 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "fashion-mnist": f"{_DATA}:fashion_mnist",
         "emnist": f"{_DATA}:emnist",
         "cifar10": f"{_DATA}:cifar10",
+        "signs": "sojourn.tasks.signs:gtsrb",
+        "motion": "sojourn.tasks.motion:build",
     },
     "compression.name": {},
     "client.trainer": {},

@@ -92,12 +92,12 @@ class RunFolder:
         write_atomically(self.path / NOISED_COUNTS, text.getvalue())
         return text.getvalue()
 
-    def write_model(self, arrays: ArrayRecord, privacy: str) -> None:
+    def write_model(self, arrays: ArrayRecord, privacy: str, **metadata: str) -> None:
         """Write the model with a sentence on its `privacy`, since models travel alone."""
         content = save({name: array.numpy() for name, array in arrays.items()})
         # The library would write the labels in a random order, and runs must repeat to the byte.
         end = 8 + int.from_bytes(content[:8], "little")
-        labels = {"__metadata__": {"sojourn-format": str(FORMAT), "privacy": privacy}}
+        labels = {"__metadata__": {"sojourn-format": str(FORMAT), "privacy": privacy} | metadata}
         header = json.dumps(labels | json.loads(content[8:end]), separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
         content = len(header).to_bytes(8, "little") + header + content[end:]

@@ -345,7 +345,7 @@ class Run(ABC):
             applied=self._applied(),
             divergence=self._diverged_by,
         )
-        folder.write_model(self._arrays, summary.guarantee())
+        folder.write_model(self._arrays, summary.guarantee(), **self.workload.metadata)
         load_arrays(self.workload.model, self._arrays)
         self.workload.export(folder.path)
         self._journal.finish(self._fleet.cells, self._fleet.streets())

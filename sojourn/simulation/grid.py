@@ -38,7 +38,7 @@ from sojourn.simulation import placement
 from sojourn.simulation.backends.backend import ClientBackend, Work
 from sojourn.simulation.backends.external import ExternalBackend
 from sojourn.simulation.recorder import Recorder
-from sojourn.simulation.road import Road
+from sojourn.simulation.road import Observer, Road
 from sojourn.simulation.timeline import Job, Timeline
 from sojourn.simulation.traffic.frames import CAR_PARK_M, Frame, Traffic
 from sojourn.storage.state import State
@@ -194,6 +194,10 @@ class MobileGrid(LocalGrid, Fleet):
         road.listeners.append(announce)
         announce()
 
+    def show_road(self, observer: Observer) -> None:
+        """Let an observer follow the true traffic, which no strategy may see."""
+        self._road.show(observer)
+
     def wait_for_vehicles(self, count: int) -> None:
         give_up_s = self.now() + self._patience_s
         while not self.ended and len(self._road.beacons(self.now())[0]) < count:
@@ -233,7 +237,7 @@ class MobileGrid(LocalGrid, Fleet):
             prepare_s=backend.prepare_samples * hardware.sample_s[rows],
             examples=backend.examples[rows],
             full_steps=backend.full_steps[rows],
-            steps_left=backend.steps_left[rows],
+            steps_left=np.where(backend.examples[rows] > 0, backend.steps_left[rows], 0),
             quality=backend.quality[rows],
             bandwidth_hz=hardware.bandwidth_hz[rows],
             download_bps=hardware.download_bps[rows],

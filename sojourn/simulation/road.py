@@ -11,6 +11,8 @@ from sojourn.simulation.traffic.frames import NOBODY, Frame
 
 _UNSEEN, _PASSING = -2, -1  # a trip not yet in coverage; one that found no free owner
 
+Observer = Callable[[Frame, int, Ints], None]  # of a frame, its number and its trips' owners
+
 
 class Road:
     """A trip takes the longest-idle owner when it first enters coverage, and keeps it."""
@@ -20,6 +22,7 @@ class Road:
         self.index = -1
         self.ended = False
         self.listeners: list[Callable[[], None]] = []  # called on each frame that differs
+        self._observer: Observer | None = None
         self._frames = frames
         self._frame = NOBODY
         self._next: Frame | None = next(frames, None)
@@ -38,8 +41,19 @@ class Road:
     def passing_trips(self) -> Ints:
         return np.asarray(self._frame.trips[self._covered & (self._owner == _PASSING)])
 
+    def show(self, observer: Observer) -> None:
+        """Show it this frame and all later ones, with the trips that are out of coverage too."""
+        self._observer = observer
+        observer(self._frame, self.index, self._owner)
+
     def advance(self) -> bool:
         """Move to the next frame, and say whether any owner came into coverage."""
+        arrival = self._move()
+        if self._observer:
+            self._observer(self._frame, self.index, self._owner)
+        return arrival
+
+    def _move(self) -> bool:
         self.index += 1
         self.ended = self._next is None
         frame, self._next = self._next or NOBODY, next(self._frames, None)

@@ -14,15 +14,18 @@ from sojourn.privacy.keys import Roster
 from sojourn.server.run import OnRound, Run
 from sojourn.server.summary import Summary
 from sojourn.simulation.backends.builtin import BuiltInBackend, Enrolment
+from sojourn.simulation.drives import Past, follow
 from sojourn.simulation.grid import MobileGrid
 from sojourn.simulation.traffic import sources
 from sojourn.simulation.traffic.programs import SumoLostError
 from sojourn.storage.state import State
 
 
-def load_workload(config: Config, noised_counts: Floats | None = None) -> Workload:
+def load_workload(
+    config: Config, noised_counts: Floats | None = None, past: Past | None = None
+) -> Workload:
     if config.task.name != RADIO_TASK:
-        return Supervised(config, noised_counts)
+        return Supervised(config, noised_counts, past or Past(config))
     from sojourn.client.radio import RadioUnits
     from sojourn.simulation.radio_scenario import load_scenario
 
@@ -44,7 +47,8 @@ class SimulatedRun(Run):
             ) from None
 
     def _load_workload(self, config: Config, noised_counts: Floats | None) -> Workload:
-        return load_workload(config, noised_counts)
+        self._past = Past(config)
+        return load_workload(config, noised_counts, self._past)
 
     def _traffic_digest(self) -> str:
         return sources.digest(self.config)
@@ -55,9 +59,14 @@ class SimulatedRun(Run):
 
     def _open(self, workers: Grid, stack: contextlib.ExitStack) -> MobileGrid:
         self._backend = BuiltInBackend(workers, self.workload, self._enrolment)
-        return stack.enter_context(
-            MobileGrid(workers, self._world, min_vehicles=0, backend=self._backend)
+        stack.callback(self._past.close)
+        traffic = self._past.rest
+        grid = stack.enter_context(
+            MobileGrid(workers, self._world, min_vehicles=0, backend=self._backend, traffic=traffic)
         )
+        if self.workload.collection:
+            grid.show_road(follow(self.config.seed, grid.beacon_s, self._backend.collect))
+        return grid
 
     def state_dict(self) -> State:
         return super().state_dict() | {"backend": self._backend.state_dict()}

@@ -1,21 +1,17 @@
-"""The built-in models, for any size of input and number of classes, and a model's cost."""
+"""The built-in models, for any size of input and number of classes."""
 
 import itertools
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.flop_counter import FlopCounterMode
 
 from sojourn.errors import InputError
-from sojourn.tasks.task import Examples
 
 Shape = tuple[int, ...]  # of one input; for images: channels, height, width
 MIN_IMAGE_SIDE = 12
-LENET_FLOPS = 833_040  # forward, on one 28 × 28 image
 
 
 def lenet(shape: Shape, classes: int) -> nn.Module:
@@ -88,22 +84,13 @@ def default_for(shape: Shape, private: bool) -> str:
 
 
 def build(name: str, shape: Shape, classes: int) -> nn.Module:
-    if name not in MODELS:
+    if name in ("sac", "drqn"):
         raise InputError(f"task.model {name} is an agent, and needs task.name=radio.")
+    if name not in MODELS:
+        raise InputError(f"task.model cannot be {name!r}: it should be {', '.join(MODELS)}.")
     if name not in ("mlp", "linear") and not is_image(shape):
         raise InputError(f"task.model {name} needs images, but the inputs have the shape {shape}.")
     return MODELS[name](shape, classes)
-
-
-def relative_to_lenet(model: nn.Module, data: Examples) -> float:
-    """Return the model's FLOPs over LeNet's, which scales its virtual compute time."""
-    inputs, _ = data.batch(np.zeros(1, np.int64))
-    model.eval()
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        model(inputs)
-    # The counter misses some layers, such as fused LSTMs; each weight is used at least once.
-    min_flops = 2 * sum(parameter.numel() for parameter in model.parameters())
-    return float(max(counter.get_total_flops(), min_flops) / LENET_FLOPS)
 
 
 class _EdgeEnergy(nn.Module):

@@ -30,6 +30,7 @@ from sojourn.privacy.torch_models import (
 from sojourn.protocol.weights import pack, view
 from sojourn.tasks.task import (
     CPU,
+    BuiltInTask,
     Data,
     Examples,
     Measure,
@@ -65,18 +66,24 @@ class PreparedTask:
         self._private = private
         self.method: Method | None = None  # of DP-SGD, once it is chosen
         self.vehicles = [
-            _checked(data, f"vehicle {i}", may_be_empty=private)
+            _checked(data, f"vehicle {i}", may_be_empty=True)
             for i, data in enumerate(task.vehicles)
         ]
         if not self.vehicles:
             raise InputError("The task has no vehicles.")
+        if task.test is None:
+            raise InputError("The task has no test data. Give it `test`, or `collect`.")
+        if not (private or task.collect or any(self.vehicles)):
+            raise InputError("None of the task's vehicles has any data.")
         self.test = _checked(task.test, "the test set")
         self.validation = None
         if task.validation is not None:
             self.validation = _checked(task.validation, "the validation set")
         self.optimizer = partial(with_master_weights, task.optimizer) if task.optimizer else None
-        self.trial_data = self.test if private else self.vehicles[0]
-        trial_name = "the test set" if private else "vehicle 0"
+        holders = () if private else (i for i, data in enumerate(self.vehicles) if data)
+        first = next(iter(holders), None)
+        self.trial_data = self.test if first is None else self.vehicles[first]
+        trial_name = "the test set" if first is None else f"vehicle {first}"
         with blamed("The task cannot make its model"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self.model = task.model()
@@ -93,6 +100,7 @@ class PreparedTask:
         if labelled and targets.ndim == 1 and outputs.ndim == 2 and outputs.shape[1] > 1:
             self.classes = int(outputs.shape[1])
         self.loss = task.loss or (nn.functional.cross_entropy if labelled else squared_error)
+        self._reported = task.reported_loss if isinstance(task, BuiltInTask) else None
         self.metrics: dict[str, Measure] = {"accuracy": accuracy} if self.classes else {}
         self.metrics = self.metrics if task.metrics is None else dict(task.metrics)
         if taken := [name for name in self.metrics if name in RESERVED_NAMES]:
@@ -114,10 +122,13 @@ class PreparedTask:
     @cached_property
     def label_counts(self) -> Ints | None:
         """The true count of each label, with a row for each vehicle."""
-        if self.classes is None:
-            return None
-        count = self._count_usable_labels if self._private else self._count_labels
-        return np.array([count(data) for data in self.vehicles])
+        return None if self.classes is None else np.array([*map(self.labels_in, self.vehicles)])
+
+    def labels_in(self, data: Examples) -> Ints:
+        """Count each label in a vehicle's data."""
+        if not data:
+            return np.zeros(self.classes or 0, np.int64)
+        return self._count_usable_labels(data) if self._private else self._count_labels(data)
 
     @cached_property
     def public_counts(self) -> Ints:
@@ -132,7 +143,7 @@ class PreparedTask:
     ) -> dict[str, float]:
         """Return the loss and the metrics on the data, or on its first `max_examples`."""
         self.move_measures(device)
-        model, measures = self.model.eval(), {"loss": self.loss, **self.metrics}
+        model, measures = self.model.eval(), {"loss": self._reported or self.loss, **self.metrics}
         count = int(min(len(data), max_examples))
         batches = np.split(np.arange(count), range(EVALUATION_BATCH, count, EVALUATION_BATCH))
         if not all(map(_is_mean, measures.values())):
@@ -169,7 +180,7 @@ class PreparedTask:
         return hashlib.sha256(repr(found).encode()).digest()
 
     def _try_out(self) -> None:
-        named = {f"vehicle {index}": data for index, data in enumerate(self.vehicles)}
+        named = {f"vehicle {index}": data for index, data in enumerate(self.vehicles) if data}
         public = {"the test set": self.test}
         public |= {"the validation set": self.validation} if self.validation else {}
         tried: set[Any] = set()

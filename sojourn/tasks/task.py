@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn, optim
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.data import Dataset, TensorDataset, default_collate
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from sojourn.numerics import Ints
 from sojourn.privacy.torch_models import preserved, seeded, widened
+from sojourn.tasks.drives import Drive
 
 CPU = torch.device("cpu")
 PROBED_RECORDS = 16  # read twice, to find out whether a Dataset is random
@@ -37,6 +38,13 @@ class Examples(ABC):
     def all_targets(self) -> Tensor:
         rows = np.arange(len(self))
         return torch.cat([self.batch(rows[at : at + 256])[1] for at in range(0, len(rows), 256)])
+
+    def subset(self, rows: Ints) -> "Examples":
+        return _Joined([self], rows)
+
+    def sources(self) -> list[Any]:
+        """Return the tensors or data sets that hold the records, and perhaps many others."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,9 @@ class Rows(Examples):
     def subset(self, rows: Ints) -> Self:
         return replace(self, rows=self.rows[rows])
 
+    def sources(self) -> list[Any]:
+        return [self.inputs, self.targets]
+
 
 @dataclass(frozen=True)
 class _Items(Examples):
@@ -78,6 +89,56 @@ class _Items(Examples):
     def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[Tensor, Tensor]:
         inputs, targets = default_collate([self.dataset[row] for row in rows.tolist()])
         return as_tensor(inputs).to(device), as_tensor(targets).to(device)
+
+    def sources(self) -> list[Any]:
+        return [self.dataset.dataset if isinstance(self.dataset, Subset) else self.dataset]
+
+
+@dataclass(frozen=True)
+class _Joined(Examples):
+    """Some rows of several parts, which are counted through from the first to the last."""
+
+    parts: Sequence[Examples]
+    rows: Ints
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[Tensor, Tensor]:
+        starts, rows = np.cumsum([0, *map(len, self.parts)]), self.rows[rows]
+        owners = np.searchsorted(starts, rows, side="right") - 1
+        drawn = [
+            self.parts[i].batch(rows[owners == i] - starts[i], device) for i in np.unique(owners)
+        ]
+        order = np.argsort(np.argsort(owners, kind="stable"))
+        inputs, targets = (torch.cat(side)[order] for side in zip(*drawn, strict=True))
+        return inputs, targets
+
+    def subset(self, rows: Ints) -> Self:
+        return replace(self, rows=self.rows[rows])
+
+    def sources(self) -> list[Any]:
+        return [source for part in self.parts for source in part.sources()]
+
+
+def join(parts: Sequence[Examples]) -> Examples:
+    """Return the records of all parts, in order. Rows become Rows, which are quick to draw."""
+    count, first = sum(map(len, parts)), parts[0]
+    if len(parts) == 1:
+        return first
+    alike = [p for p in parts if isinstance(p, Rows) and p.pixels == getattr(first, "pixels", 0)]
+    if len(alike) < len(parts):
+        pieces, rows = list[Examples](), []
+        for part in parts:  # flat, however often a vehicle's records are joined
+            inner = part if isinstance(part, _Joined) else _Joined([part], np.arange(len(part)))
+            rows.append(inner.rows + sum(map(len, pieces)))
+            pieces += inner.parts
+        return _Joined(pieces, np.concatenate(rows))
+    if all(p.inputs is alike[0].inputs and p.targets is alike[0].targets for p in alike):
+        return replace(alike[0], rows=np.concatenate([part.rows for part in alike]))
+    inputs = torch.cat([part.inputs[part.rows] for part in alike])
+    targets = torch.cat([part.all_targets() for part in alike])
+    return Rows(inputs, targets, np.arange(count), alike[0].pixels)
 
 
 Data = Examples | Dataset[Any] | tuple[Any, Any]
@@ -119,15 +180,32 @@ class Task:
     loss: by default cross-entropy for class labels, and else the mean squared error.
     optimizer: makes an optimizer from the parameters. By default, SGD with the `train` settings.
     metrics: by name, each taken on the whole test set. They replace the default, `accuracy`.
+    collect: returns the records that a vehicle gets on a Drive, or None. With it, `vehicles` may
+        be left out, and so may `test` and `validation`, which then come from held-out trips.
     """
 
     model: Callable[[], nn.Module]
-    vehicles: Sequence[Data]
-    test: Data
+    vehicles: Sequence[Data] = ()
+    test: Data | None = None
     validation: Data | None = None
     loss: Callable[[Tensor, Tensor], Tensor] | None = None
     optimizer: Callable[[list[nn.Parameter]], optim.Optimizer] | None = None
     metrics: Mapping[str, Measure] | None = None
+    collect: Callable[[Drive], Data | None] | None = None
+
+
+@dataclass(frozen=True)
+class BuiltInTask(Task):
+    """A task that Sojourn has made itself.
+
+    notices: what its user should know about the data.
+    metadata: what is stored with the model, such as the names of its classes.
+    reported_loss: the loss in the user's units, where training uses a scaled one.
+    """
+
+    notices: Sequence[str] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    reported_loss: Measure | None = None
 
 
 def digest_tensors(tensors: Iterable[Tensor]) -> bytes:
@@ -150,6 +228,15 @@ def digest_data(parts: Iterable[Examples]) -> bytes:
         else:
             state.update(_digest_dataset(part))
     return state.digest()
+
+
+def record_digests(data: Examples) -> Iterator[bytes]:
+    """Yield a digest of each record, which is the same under any random augmentation."""
+    for row in range(len(data)):
+        if isinstance(data, Rows):
+            yield digest_tensors(tensor[data.rows[row]] for tensor in data.sources())
+        else:
+            yield _digest_rows(data, range(row, row + 1), [0, 1])
 
 
 def _digest_dataset(data: Examples) -> bytes:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from sojourn.config import settings
 from sojourn.errors import InputError
-from sojourn.tasks import datasets, factory, models, partition
+from sojourn.tasks import cost, datasets, factory, models, partition
 
 PICTURES = np.random.default_rng(0).integers(256, size=(24, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(24, dtype=np.uint8) % 3
@@ -58,9 +58,9 @@ def test_models_have_their_published_sizes(name, weights):
 def test_compute_time_scales_by_flops():
     data = task("fashion-mnist-sample").test
     lenet, cnn = (models.build(name, (1, 28, 28), 10) for name in ("lenet", "cnn"))
-    assert models.relative_to_lenet(lenet, data) == 1
+    assert cost.relative_to_lenet(lenet, data) == 1
     multiplications = 784 * 25 * 32 + 196 * 800 * 64 + 3136 * 512 + 5120
-    assert models.relative_to_lenet(cnn, data) == pytest.approx(multiplications / 416_520)
+    assert cost.relative_to_lenet(cnn, data) == pytest.approx(multiplications / 416_520)
 
 
 @given(npst.arrays(np.uint8, npst.array_shapes()), st.integers(1, 30))

@@ -12,7 +12,7 @@ once its reply is fetched.
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from flwr.serverapp import Grid
 
 from sojourn.client.app import MESSAGE_BATCH
 from sojourn.client.mods.privacy import SIMULATED_SETTING, state_vault
-from sojourn.client.workload import Workload
+from sojourn.client.workload import COLLECTED, Workload
 from sojourn.config import settings
 from sojourn.config.plugins import place_in_users_code
 from sojourn.errors import InputError
@@ -45,6 +45,7 @@ from sojourn.protocol.flower_internals import (
 from sojourn.simulation.backends import broadcast
 from sojourn.simulation.backends.backend import Work, wait_for_nodes
 from sojourn.storage.state import State
+from sojourn.tasks.drives import Drive
 
 # An estimate: masking a weight takes as long as training LeNet on this share of a sample.
 MASK_SAMPLES_PER_WEIGHT = 4e-4
@@ -69,7 +70,7 @@ Answer = Envelope | str  # or the reason why the worker gave none
 class BuiltInBackend:
     def __init__(self, grid: Grid, workload: Workload, enrolment: "Enrolment") -> None:
         config, budget = workload.config, workload.budget
-        self._grid, self._enrolment = grid, enrolment
+        self._grid, self._enrolment, self._workload = grid, enrolment, workload
         self._run_config, self._is_eager = settings.dump(config), workload.plugins is not None
         if is_on_ray(grid):
             poll_often(grid)
@@ -88,10 +89,23 @@ class BuiltInBackend:
             self._header_bits = 8 * Header.size(len(enrolment.helpers))
         self._pending: dict[str, Message] = {}
         self._answers: dict[str, Answer] = {}  # computed, and not yet fetched
+        self._collected: dict[str, int] = {}  # what its vehicle had added when a message was sent
+
+    def collect(self, drives: Iterable[Drive]) -> None:
+        """Let the vehicles take up the records of these drives."""
+        workload = self._workload
+        assert workload.collection
+        for drive in drives:
+            workload.collection.add(drive)
+        if not workload.budget:  # under DP, a vehicle's size and steps are fixed and public
+            self.examples = workload.examples + workload.collection.counts
+            self.full_steps, self.step_samples = workload.work_for(self.examples)
 
     def state_dict(self) -> State:
         pending = {name: message_state(message) for name, message in self._pending.items()}
         state = self._enrolment.state_dict() | {"steps_left": self.steps_left, "pending": pending}
+        if self._workload.collection:
+            state["collected"] = self._collected
         if self._is_eager:  # these were charged at their size, and may not come out alike again
             answers = self._answers.items()
             state["answers"] = {i: vars(a) if isinstance(a, Envelope) else a for i, a in answers}
@@ -101,11 +115,16 @@ class BuiltInBackend:
         self._enrolment.load_state_dict(state)
         self.steps_left = state["steps_left"]
         self._pending = {name: message_from_state(each) for name, each in state["pending"].items()}
+        self._collected = state.get("collected", {})
         answers = state.get("answers", {}).items()
         self._answers = {i: a if isinstance(a, str) else Envelope(**a) for i, a in answers}
 
     def begin(self, vehicles: Sequence[int], messages: Sequence[Message]) -> list[Work]:
         self._pending |= {message.metadata.message_id: message for message in messages}
+        if collection := self._workload.collection:
+            counts = (int(collection.counts[vehicle]) for vehicle in vehicles)
+            self._collected = {i: n for i, n in self._collected.items() if i in self._pending}
+            self._collected |= zip((m.metadata.message_id for m in messages), counts, strict=True)
         return self._works(messages)
 
     def ask(self, messages: Sequence[Message]) -> list[Message]:
@@ -201,7 +220,11 @@ class BuiltInBackend:
 
     def _envelope(self, message: Message) -> Envelope:
         node, kind = message.metadata.dst_node_id, message.metadata.message_type
-        return Envelope(node, kind, message.content, self._enrolment.state(node))
+        state, collection = self._enrolment.state(node), self._workload.collection
+        if collection and (count := self._collected.get(message.metadata.message_id)):
+            added = ConfigRecord({"records": collection.pack(collection.added(node, count))})
+            state = RecordDict({**state, COLLECTED: added})
+        return Envelope(node, kind, message.content, state)
 
     def _reply_bits(self, message: Message) -> int:
         if self._is_eager:
@@ -293,6 +316,7 @@ def answer_batch(batch: Message, context: Context, answer: ClientAppCallable) ->
         except Exception as error:
             reason = f"{type(error).__name__}: {error}{place_in_users_code(error)}"
         kind = request.message_type
+        vehicle.state.pop(COLLECTED, None)
         replies.append(Envelope(node, kind, content, vehicle.state, reason, ends_run))
     return Message(pack(replies, {}), reply_to=batch)
 
