@@ -21,7 +21,7 @@ from sojourn.errors import InputError, RefusedError
 from sojourn.numerics import Floats, Ints, stream
 from sojourn.privacy.budget import Budget, fair_updates, histogram_noise
 from sojourn.privacy.ledger import Ledger, SecureNoise, SeededNoise, noise_for, noisy_histogram
-from sojourn.privacy.torch_models import convert, frozen_layers
+from sojourn.privacy.torch_models import convert, frozen_layers, preserved
 from sojourn.protocol import records
 from sojourn.protocol.codec import from_record, to_record
 from sojourn.protocol.fleet import Assignment, config_of
@@ -29,9 +29,10 @@ from sojourn.protocol.weighting import HeterogeneityMeasure
 from sojourn.tasks import cost, factory
 from sojourn.tasks.collection import Collection
 from sojourn.tasks.drives import ReadHistory, no_history
+from sojourn.tasks.frozen import Frozen
 from sojourn.tasks.fusion import optimise_convolutions
 from sojourn.tasks.partition import evenness, log_prior
-from sojourn.tasks.prepared import PreparedTask
+from sojourn.tasks.prepared import TRIAL_RECORDS, PreparedTask, blamed
 from sojourn.tasks.task import BuiltInTask, Examples, digest_data, digest_tensors, join
 
 PERFORMANCE_EXAMPLES = 250
@@ -41,6 +42,7 @@ TRAINER_STATE = "sojourn.trainer"  # the record of a vehicle's state that holds 
 class Supervised(Workload):
     ledger_name = "records"
     privacy_unit = "record"
+    frozen: Frozen
 
     def __init__(
         self, config: Config, noised_counts: Floats | None = None, history: ReadHistory = no_history
@@ -67,7 +69,8 @@ class Supervised(Workload):
         elif private and self.collection and not config.fleet.declared_examples:
             self._declare(sum(map(len, self.data)) / len(self.data))  # true sizes will not last
         self.converted = _make_private(self.task) if config.privacy.enabled else []
-        self.relative_cost = cost.relative_to_lenet(self.model, self.task.trial_data)
+        self.frozen = Frozen(self.model, self.task.constants(bool(config.client.trainer)))
+        self.relative_cost = self._relative_cost()
         inputs, targets = self.task.test.batch(np.arange(4) % len(self.task.test))
         fuse = self.device.type == "cpu" and not config.privacy.enabled
         optimise_convolutions(
@@ -80,6 +83,18 @@ class Supervised(Workload):
         self.budget = self._budget() if config.privacy.enabled else None
         self.quality = self._quality()
         self.metrics, self.has_validation = [*self.task.metrics], self.task.validation is not None
+
+    def _relative_cost(self) -> float:
+        """Return what a record costs in a step, in samples of LeNet."""
+        task = self.task
+        if self.config.fleet.flops == "forward":
+            return cost.relative_to_lenet(self.model, task.trial_data)
+        inputs, targets = task.trial_batch()
+        task.start_training()
+        with blamed("The model cannot be trained on the test set"), preserved(task.loss):
+            return cost.training_relative_to_lenet(
+                self.model, lambda: task.loss(self.model(inputs), targets), TRIAL_RECORDS
+            )
 
     def _release_counts(self, released: Floats | None) -> None:
         """All that the server learns of a vehicle's labels and size is one noised histogram."""
@@ -103,11 +118,13 @@ class Supervised(Workload):
     def digest(self) -> bytes:
         task = self.task
         parts = [*self.data, task.test, *([task.validation] if task.validation else [])]
-        return (
-            digest_data(parts)
-            + digest_tensors(self.model.state_dict().values())
-            + task.training_digest(self.device)
-        )
+        with self.frozen.shown():
+            weights = digest_tensors(self.model.state_dict().values())
+        return digest_data(parts) + weights + task.training_digest(self.device)
+
+    def saved_state(self) -> dict[str, torch.Tensor]:
+        with self.frozen.shown():
+            return self.model.state_dict()
 
     def epoch_steps(self, examples: Any) -> Any:
         """Return the steps of an epoch, for one size of data or for an array of them."""
@@ -195,7 +212,8 @@ class Supervised(Workload):
                 steps = trainer.train_privately(ledger, cap, seeded, assignment.train_s)
                 examples = account.examples
             else:
-                trainer.train()
+                with self.frozen.shown(), self.frozen.guarded():
+                    trainer.train()
                 share = min(steps / epoch_steps, 1) if self.config.train.count_seen else 1
                 examples = math.ceil(share * len(data))
         if trainer.state or stored:

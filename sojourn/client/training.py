@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from torch import Tensor
 from torch.optim.sgd import sgd
 
 from sojourn.client.mods.privacy import is_simulated
+from sojourn.errors import RefusedError
 from sojourn.numerics import Ints, stream
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.torch_models import can_fuse_sgd, unfuse_where_wrong
 from sojourn.protocol import records
 from sojourn.protocol.fleet import config_of
+from sojourn.tasks.frozen import DIGEST
 from sojourn.tasks.prepared import load_arrays, to_arrays
 from sojourn.tasks.task import Examples
 
@@ -44,10 +46,22 @@ def local_update(workload: "Workload", message: Message, context: Context) -> Me
         np.random.seed()  # noqa: NPY002
         global_random.seed()
     prepare_process(workload.device, int(random.integers(2**32)))
-    load_arrays(workload.model, records.arrays_of(message))
+    received = _load_model(workload, message, context)
     others = workload.train(message, context, random)
-    content = RecordDict({records.ARRAYS: to_arrays(workload.model), **others})
+    content = RecordDict({records.ARRAYS: to_arrays(workload.model, received), **others})
     return Message(content, reply_to=message)
+
+
+def _load_model(workload: "Workload", message: Message, context: Context) -> ArrayRecord:
+    """Load the message's arrays and return them, unless the server's model is another one."""
+    received, told, frozen = records.arrays_of(message), config_of(message), workload.frozen
+    load_arrays(workload.model, received)
+    known = {*workload.model.state_dict(), *(frozen.names if frozen else ())}
+    if unknown := sorted(set(received) - known):
+        raise RefusedError(f"its model lacks the server's array {unknown[0]!r}")
+    if frozen and (DIGEST in told or not is_simulated(context)):
+        frozen.check(told)
+    return received
 
 
 def update_number(message: Message, context: Context) -> int:

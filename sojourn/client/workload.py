@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
-from torch import nn
+from torch import Tensor, nn
 
 from sojourn.client.plugins import Plugins
 from sojourn.config import Config
@@ -18,6 +18,7 @@ from sojourn.errors import InputError
 from sojourn.numerics import Floats, Ints
 from sojourn.privacy.budget import Budget
 from sojourn.tasks.collection import Collection
+from sojourn.tasks.frozen import Frozen
 
 COLLECTED = "sojourn.collected"  # the record that brings a simulated vehicle its new data
 
@@ -25,7 +26,8 @@ COLLECTED = "sojourn.collected"  # the record that brings a simulated vehicle it
 class Workload(ABC):
     config: Config
     device: torch.device
-    model: nn.Module  # what is federated
+    model: nn.Module  # its `state_dict` holds what travels
+    frozen: Frozen | None = None  # the rest of the model
     metrics: Sequence[str]
     has_validation: bool
     budget: Budget | None
@@ -82,6 +84,10 @@ class Workload(ABC):
     @abstractmethod
     def evaluate(self, on_validation: bool) -> dict[str, float]:
         """Return the scores of `model`, of which early stopping reads `loss`."""
+
+    def saved_state(self) -> dict[str, Tensor]:
+        """Return what the run's model file holds."""
+        return self.model.state_dict()
 
     def export(self, folder: Path) -> None:  # noqa: B027
         """Write what a finished run should hold beside `model`."""

@@ -13,8 +13,6 @@ from typing import Any
 
 import numpy as np
 from filelock import lock_descriptor
-from flwr.app import ArrayRecord
-from safetensors.numpy import save
 
 from sojourn.config import Config, settings
 from sojourn.errors import InputError
@@ -92,9 +90,8 @@ class RunFolder:
         write_atomically(self.path / NOISED_COUNTS, text.getvalue())
         return text.getvalue()
 
-    def write_model(self, arrays: ArrayRecord, privacy: str, **metadata: str) -> None:
-        """Write the model with a sentence on its `privacy`, since models travel alone."""
-        content = save({name: array.numpy() for name, array in arrays.items()})
+    def write_model(self, content: bytes, privacy: str, **metadata: str) -> None:
+        """Write a safetensors file with a sentence on its `privacy`, since models travel alone."""
         # The library would write the labels in a random order, and runs must repeat to the byte.
         end = 8 + int.from_bytes(content[:8], "little")
         labels = {"__metadata__": {"sojourn-format": str(FORMAT), "privacy": privacy} | metadata}

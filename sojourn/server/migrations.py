@@ -4,11 +4,19 @@ Format 1 stored the attributes of each object under their own names, and each re
 path of its class. Those paths are ignored here, so the classes are free to move.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sojourn.storage.state import Decoder, State, generator
 
+if TYPE_CHECKING:
+    from sojourn.tasks.frozen import Frozen
+
 _RULE_KEYS = ("dispatcher", "recruiter", "rounds", "memory", "version")
+
+
+def keep_sending(frozen: "Frozen", state: State) -> None:
+    """Let a run that began by sending the whole model go on so, as its state is laid out."""
+    frozen.hidden = frozen.names.isdisjoint(state["arrays"])
 
 
 def from_format_1(tree: Any, blob: bytes) -> State:

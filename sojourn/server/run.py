@@ -8,6 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,7 +28,7 @@ from sojourn.rounds.dispatch import Attempt, log
 from sojourn.rounds.loop import EarlyStopping
 from sojourn.rounds.round import RoundStrategy
 from sojourn.scheduler.policies.networks import one_thread
-from sojourn.server import checkpoint, factory, provenance, unused_settings
+from sojourn.server import checkpoint, factory, migrations, provenance, unused_settings
 from sojourn.server.folder import (
     CHECKPOINT,
     CONFIG,
@@ -43,6 +44,7 @@ from sojourn.server.interruption import deferred_interrupt
 from sojourn.server.journal import Journal
 from sojourn.server.summary import Summary
 from sojourn.server.unused_settings import NO_CHANGES, Changes
+from sojourn.storage import weight_files
 from sojourn.storage.state import State
 from sojourn.tasks.prepared import load_arrays, to_arrays
 
@@ -75,6 +77,12 @@ class Run(ABC):
             raise InputError("tensorboard=true needs: pip install tensorboard")
         self.workload = self._load_workload(config, counts)
         keep_workload(self.workload)
+        frozen, saved = self.workload.frozen, Path(config.out, CHECKPOINT)
+        if self._resumes and frozen and frozen.names and saved.is_file():
+            checkpoint.restore(saved, partial(migrations.keep_sending, frozen))
+        self._told = (
+            frozen.fingerprint if frozen and (frozen.hidden or not self.IS_SIMULATED) else {}
+        )
         config = self.config = settings.load(config, {"fleet.size": len(self.workload.examples)})
         world, roster = self._enrol()
         self._world = factory.with_deadline(world, self.workload)
@@ -232,7 +240,8 @@ class Run(ABC):
         began_s = self._fleet.now()
         self._fit_deadline()
         with one_thread():
-            arrays, _ = strategy.train_round(number, self._arrays, ConfigRecord(), self._fleet)
+            told = ConfigRecord(self._told)
+            arrays, _ = strategy.train_round(number, self._arrays, told, self._fleet)
         if arrays is not None:
             self._arrays, self._scores = arrays, None
         stop_reason = self._stop_reason(arrays is not None, self._fleet.now() > began_s)
@@ -345,8 +354,9 @@ class Run(ABC):
             applied=self._applied(),
             divergence=self._diverged_by,
         )
-        folder.write_model(self._arrays, summary.guarantee(), **self.workload.metadata)
         load_arrays(self.workload.model, self._arrays)
+        model = weight_files.encode(self.workload.saved_state())
+        folder.write_model(model, summary.guarantee(), **self.workload.metadata)
         self.workload.export(folder.path)
         self._journal.finish(self._fleet.cells, self._fleet.streets())
         if self.config.report:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors import torch as torch_files
 from torch import Tensor, nn
@@ -17,8 +18,21 @@ FORMAT = 1
 
 def save(path: Path, kind: str, network: nn.Module, shape: Mapping[str, Any]) -> None:
     label = json.dumps({"format": FORMAT, "kind": kind, "shape": shape})
-    tensors = {name: tensor.cpu().clone() for name, tensor in network.state_dict().items()}
-    write_atomically(path, torch_files.save(tensors, {"sojourn": label}))
+    write_atomically(path, encode(network.state_dict(), {"sojourn": label}))
+
+
+def encode(state: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """Return a safetensors file. That format has no tied, sparse or complex128 tensors."""
+    copies = {
+        name: tensor.to_dense().to(
+            "cpu",
+            torch.complex64 if tensor.is_complex() else tensor.dtype,
+            copy=True,
+            memory_format=torch.contiguous_format,
+        )
+        for name, tensor in state.items()
+    }
+    return torch_files.save(copies, metadata)
 
 
 def load(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from sojourn.config.plugins import describe
-from sojourn.errors import InputError
+from sojourn.errors import InputError, RefusedError
 from sojourn.numerics import Ints
 from sojourn.privacy.torch_models import (
     frozen_layers,
@@ -28,6 +28,7 @@ from sojourn.privacy.torch_models import (
     with_master_weights,
 )
 from sojourn.protocol.weights import pack, view
+from sojourn.tasks.frozen import as_real, untrained, written
 from sojourn.tasks.task import (
     CPU,
     BuiltInTask,
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from sojourn.privacy.verification import Method
 
 EVALUATION_BATCH = 250  # small enough to stay in the processor's cache
+TRIAL_RECORDS, OUTLIER_SCALE = 4, 100
 MAX_LABEL_WIDTH = 1000  # a wider target is taken for an image or a sequence
 MAX_MEMORY_SHARE = 0.5  # for the outputs, since a measure needs room to work in
 # A metric cannot take these names, which are the other columns of rounds.csv.
@@ -87,14 +89,12 @@ class PreparedTask:
         with blamed("The task cannot make its model"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self.model = task.model()
-            _refuse_bfloat16(self.model)
             self.frozen = frozen_layers(self.model)
             self.model.eval()
             # Lazy layers draw their weights on the first call, which must be seeded too.
             with blamed(f"The model does not fit the data of {trial_name}"), torch.no_grad():
                 inputs, targets = self.trial_data.batch(np.zeros(2, np.int64))
                 outputs = self.model(inputs)
-            to_arrays(self.model)
         labelled = not targets.is_floating_point() and isinstance(outputs, Tensor)
         self.classes = None
         if labelled and targets.ndim == 1 and outputs.ndim == 2 and outputs.shape[1] > 1:
@@ -114,6 +114,28 @@ class PreparedTask:
     def start_training(self) -> None:
         """Put the model in train mode, except for the layers that the user has frozen."""
         start_training(self.model, self.frozen)
+
+    def constants(self, has_own_trainer: bool) -> set[str]:
+        """Return the entries of the model's state that training never changes."""
+        if self._private:  # DP-SGD undoes whatever a pass writes
+            return untrained(self.model)
+
+        def passes() -> None:
+            inputs, targets = self.trial_batch()
+            for scale in (1, OUTLIER_SCALE, -OUTLIER_SCALE):  # to set off a running extreme
+                scaled = tree_map_only(_is_float, partial(torch.mul, other=scale), inputs)
+                with suppress(Exception):
+                    self.loss(self.model(scaled), targets).backward()
+            self.model.zero_grad()
+
+        self.start_training()
+        with preserved(self.loss):
+            return untrained(self.model) - written(self.model, passes, has_own_trainer)
+
+    def trial_batch(self) -> tuple[Any, Any]:
+        """Return a few public records, without a draw from the run's random streams."""
+        with seeded(CPU):
+            return self.test.batch(np.linspace(0, len(self.test) - 1, TRIAL_RECORDS).astype(int))
 
     def move_measures(self, device: torch.device) -> None:
         self.loss = _moved(self.loss, device)
@@ -266,13 +288,8 @@ def _varied_batch(data: Examples) -> tuple[Tensor, Tensor]:
         return data.batch(rows)
 
 
-def _refuse_bfloat16(model: nn.Module) -> None:
-    for name, tensor in model.state_dict().items():
-        if tensor.dtype == torch.bfloat16:
-            raise InputError(
-                f"The task's model holds {name!r} in bfloat16, which Sojourn cannot send. "
-                "Convert the model and its inputs with .float() or .half()."
-            )
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _checked(data: Data, name: str, may_be_empty: bool = False) -> Examples:
@@ -380,16 +397,32 @@ def _memory_gb(device: torch.device) -> float:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9
 
 
-def to_arrays(model: nn.Module) -> ArrayRecord:
-    arrays = ArrayRecord()
+def to_arrays(model: nn.Module, received: ArrayRecord | None = None) -> ArrayRecord:
+    """Return what travels of the model. bfloat16 goes as float32, and a complex number as two.
+
+    received: the arrays that the model was loaded from. Frozen ones among them go back as they
+        came, and so does what bfloat16 has rounded away, so that the server's small steps add up.
+    """
+    arrays = ArrayRecord(dict(received or {}))
     for name, tensor in model.state_dict().items():
-        arrays[name] = pack(tensor.numpy(force=True))
+        values = as_real(tensor)
+        if values.dtype == torch.bfloat16:
+            values = values.float().cpu()
+            if received:
+                sent = torch.tensor(view(received[name]))
+                values += sent - sent.bfloat16()
+        arrays[name] = pack(values.numpy(force=True))
     return arrays
 
 
 def load_arrays(model: nn.Module, arrays: ArrayRecord) -> None:
     for name, tensor in model.state_dict().items():
-        if tensor.is_cpu:
-            tensor.numpy()[...] = view(arrays[name])
+        values = as_real(tensor)
+        if name not in arrays or tuple(arrays[name].shape) != values.shape:
+            raise RefusedError(
+                f"its model trains {name!r} of shape {tuple(tensor.shape)}, unlike the server's"
+            )
+        if values.is_cpu and values.dtype != torch.bfloat16:
+            values.numpy()[...] = view(arrays[name])
         else:
-            tensor.copy_(torch.tensor(view(arrays[name])))
+            values.copy_(torch.tensor(view(arrays[name])))

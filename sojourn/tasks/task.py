@@ -212,7 +212,8 @@ def digest_tensors(tensors: Iterable[Tensor]) -> bytes:
     state = hashlib.sha256()
     for tensor in tensors:
         state.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-        state.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        values = tensor.detach().to_dense().cpu().resolve_conj().contiguous()
+        state.update(values.reshape(-1).view(torch.uint8).numpy().data)
     return state.digest()
 
 

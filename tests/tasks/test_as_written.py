@@ -20,7 +20,7 @@ from sojourn.server.journal import ROUND_COLUMNS
 from sojourn.tasks import factory
 from sojourn.tasks.prepared import PreparedTask
 from sojourn.tasks.task import CPU
-from tests.stage import run
+from tests.stage import run, table
 
 Y = (torch.arange(600) >= 400).long()  # sorted, so that most batches hold one class
 X = torch.randn(600, 8, generator=torch.Generator().manual_seed(0)) + Y[:, None]
@@ -35,7 +35,7 @@ def task_of(model=lambda: nn.Linear(8, 2), x=X, y=Y, **more):
 @pytest.fixture
 def load(monkeypatch):
     def load(task, private):
-        monkeypatch.setattr(factory, "load", lambda config: task)
+        monkeypatch.setattr(factory, "load", lambda *_: task)
         return Supervised(settings.load({"privacy.enabled": private, "train.batch-size": 30}))
 
     return load
@@ -161,11 +161,6 @@ def test_steps_too_small_for_float16_add_up_as_in_float32():
         weight.grad = torch.full_like(weight, 1e-4)
         optimizer.step()
     assert weight.item() == pytest.approx(0.99, abs=5e-4)
-
-
-def test_bfloat16_weights_are_refused_with_the_remedy():
-    with pytest.raises(InputError, match=r"'weight' in bfloat16.*\.float\(\)"):
-        PreparedTask(task_of(lambda: nn.Linear(8, 2).bfloat16(), X.bfloat16()), seed=0)
 
 
 @pytest.mark.parametrize("name", ROUND_COLUMNS)
@@ -304,7 +299,7 @@ def test_the_way_of_clipping_is_chosen_once_at_the_start(load):
 
 def test_nothing_of_a_vehicles_data_stays_in_the_model(tmp_path, monkeypatch):
     task = task_of(Watchful, vehicles=[(X[:5] + 1000, Y[:5])] * 6)
-    monkeypatch.setattr(factory, "load", lambda config: task)
+    monkeypatch.setattr(factory, "load", lambda *_: task)
     private = {"privacy.enabled": True, "traffic.source": "parked", "workers": 1, "rounds": 1}
     assert run(tmp_path, private).delivered == 6
     assert load_file(tmp_path / "model.safetensors")["largest"] <= X.max()
@@ -327,9 +322,17 @@ def test_a_vehicle_with_no_record_that_fits_is_still_refused(load):
         load(task_of(vehicles=[(X, Y), (X[:9, :5], Y[:9])]), private=True)
 
 
+@both_ways
 @pytest.mark.parametrize("nothing", [[], (X[:0], Y[:0])])
-def test_under_dp_a_vehicle_without_records_needs_only_a_declared_size(monkeypatch, nothing):
-    monkeypatch.setattr(factory, "load", lambda config: task_of(vehicles=[nothing, (X, Y)]))
+def test_a_vehicle_without_records_is_passed_over(tmp_path, monkeypatch, private, nothing):
+    task = task_of(vehicles=[nothing, *[(X[::20], Y[::20])] * 6])
+    monkeypatch.setattr(factory, "load", lambda *_: task)
+    more = {"privacy.enabled": True, "privacy.seeded": True} if private else {}
+    summary = run(tmp_path, {"traffic.source": "parked", "workers": 1, "round.vehicles": 7} | more)
+    assert set(summary.outcomes) == {"delivered"}
+    assert "0" not in {row["vehicle"] for row in table(tmp_path / "attempts.csv")}
+
+
+def test_a_vehicle_with_secret_noise_hides_that_it_has_no_records(monkeypatch):
+    monkeypatch.setattr(factory, "load", lambda *_: task_of(vehicles=[[], (X, Y)]))
     assert update(Supervised(settings.load({"fleet.declared-examples": 30}))) == 2
-    with pytest.raises(InputError, match="vehicle 0 cannot be used: it is empty"):
-        Supervised(settings.load({"privacy.seeded": True}))
