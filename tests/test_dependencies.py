@@ -44,13 +44,14 @@ def imported(*folders):
 
 def test_the_package_imports_exactly_its_dependencies():
     pinned_for_sumo = {"sumo-data"}
-    declared = names([*PROJECT["dependencies"], *EXTRAS["cuda"]])
+    declared = names([*PROJECT["dependencies"], *EXTRAS["cuda"], *EXTRAS["timm"]])
     assert imported("sojourn") | pinned_for_sumo == declared
 
 
 def test_tests_and_benchmarks_import_only_what_is_declared():
     product = names(PROJECT["dependencies"])
-    assert imported("tests", "scripts", "experiments", "examples") <= product | names(EXTRAS["dev"])
+    for_tests = names([*EXTRAS["dev"], *EXTRAS["timm"]])
+    assert imported("tests", "scripts", "experiments", "examples") <= product | for_tests
     assert imported("benchmarks") - product == names(EXTRAS["benchmarks"])
 
 
