@@ -4,10 +4,12 @@ import codecs
 import gzip
 import math
 import pickle
+import string
 import zlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy._core.multiarray import _reconstruct
@@ -16,6 +18,7 @@ from platformdirs import user_cache_path
 
 from sojourn.config.keys import TaskSettings
 from sojourn.errors import InputError
+from sojourn.numerics import Ints
 from sojourn.tasks.task import Rows, as_tensor
 
 SAMPLE_FOLDER = Path(__file__).parent / "fashion_mnist_sample"
@@ -29,6 +32,18 @@ FASHION_FILES = {
     "t10k-labels-idx1-ubyte.gz": "md5:bb300cfdad3c16e7a12a480ee83cd310",
 }
 FASHION_PIXELS = (0.286, 0.353)  # mean and deviation
+FASHION_CLASSES = "top trousers pullover dress coat sandal shirt sneaker bag boot".split()
+CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
+# Two splits merge the small letters that look like their capitals, and `letters` counts from 1.
+_CAPITALS = string.digits + string.ascii_uppercase
+EMNIST_CLASSES = {
+    "balanced": _CAPITALS + "abdefghnqrt",
+    "bymerge": _CAPITALS + "abdefghnqrt",
+    "byclass": _CAPITALS + string.ascii_lowercase,
+    "letters": "?" + string.ascii_uppercase,
+    "digits": string.digits,
+    "mnist": string.digits,
+}
 EMNIST_PIXELS = (0.175, 0.333)
 OTHER_PIXELS = (0.5, 0.25)  # not measured on the data, which may be private
 CIFAR_TRAIN_BATCHES = [f"data_batch_{number}" for number in range(1, 6)]
@@ -41,11 +56,24 @@ Pair = tuple[NDArray[Any], NDArray[Any]]  # inputs and targets
 
 @dataclass(frozen=True)
 class Splits:
+    """A data set that has not been shared out yet, and what its source knows about it."""
+
     train: Rows
     test: Rows
     outputs: int  # classes, or numbers to predict
-    validation: Rows | None = None  # given where the training rows are private
+    validation: Rows | None = None  # by default, a share of the training rows
     notices: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()  # their names, or none where numbers are predicted
+    is_private: bool = False  # no training row may then decide anything about another
+    tracks: Ints | None = None  # numbers the training rows; those with one number stay together
+    model: str | None = None  # the default, where the inputs' shape does not tell the best
+    light_varies: bool = False  # so each image's brightness and contrast should be evened out
+    in_raw_units: bool = False  # so the inputs, and numbers to predict, should be standardised
+
+    def named(self, names: Sequence[str]) -> Self:
+        """Give the classes, which are numbers from 0, these names."""
+        known = {str(number): name for number, name in enumerate(names)}
+        return replace(self, classes=tuple(known.get(each, each) for each in self.classes))
 
 
 def splits_of(
@@ -56,11 +84,11 @@ def splits_of(
     pairs = [_for_training(pair, source) for pair in (train, test) if pair]
     if len({(inputs.shape[1:], targets.shape[1:]) for inputs, targets in pairs}) > 1:
         raise InputError(f"The training and test data of {source} differ in shape.")
-    outputs = math.prod(pairs[0][1].shape[1:])
+    outputs, classes = math.prod(pairs[0][1].shape[1:]), tuple[str, ...]()
     if pairs[0][1].dtype.kind != "f":
         names = np.unique(np.concatenate([targets for _, targets in pairs]))
         pairs = [(inputs, np.searchsorted(names, targets)) for inputs, targets in pairs]
-        outputs = len(names)
+        outputs, classes = len(names), tuple(names.astype(str).tolist())
     parts = [
         Rows(as_tensor(x), as_tensor(y), np.arange(len(y)), pixels if x.dtype == np.uint8 else None)
         for x, y in pairs
@@ -69,7 +97,7 @@ def splits_of(
         order = np.random.default_rng(0).permutation(len(parts[0]))
         held = math.ceil(TEST_SHARE * len(order))
         parts = [parts[0].subset(order[held:]), parts[0].subset(order[:held])]
-    return Splits(parts[0], parts[1], outputs)
+    return Splits(parts[0], parts[1], outputs, classes=classes)
 
 
 def check_pairs(train: Pair, test: Pair | None, source: Path) -> None:
@@ -119,18 +147,19 @@ def emnist(settings: TaskSettings) -> Splits:
     folder = folder / "gzip" if (folder / "gzip").is_dir() else folder
     pairs = [_idx_pair(folder, f"emnist-{settings.split}-{part}") for part in ("train", "test")]
     train, test = ((images.swapaxes(2, 3), labels) for images, labels in pairs)  # stored mirrored
-    return splits_of(train, test, folder, EMNIST_PIXELS)
+    return splits_of(train, test, folder, EMNIST_PIXELS).named(EMNIST_CLASSES[settings.split])
 
 
 def cifar10(settings: TaskSettings) -> Splits:
     folder = _given_folder(settings, "CIFAR-10 archive")
     images, labels = zip(*(_cifar_batch(folder, name) for name in CIFAR_TRAIN_BATCHES), strict=True)
     train = np.concatenate(images), np.concatenate(labels)
-    return splits_of(train, _cifar_batch(folder, "test_batch"), folder)
+    return splits_of(train, _cifar_batch(folder, "test_batch"), folder).named(CIFAR_CLASSES)
 
 
 def _fashion(folder: Path) -> Splits:
-    return splits_of(_idx_pair(folder, "train"), _idx_pair(folder, "t10k"), folder, FASHION_PIXELS)
+    train, test = _idx_pair(folder, "train"), _idx_pair(folder, "t10k")
+    return splits_of(train, test, folder, FASHION_PIXELS).named(FASHION_CLASSES)
 
 
 def _idx_pair(folder: Path, prefix: str) -> Pair:

@@ -1,15 +1,17 @@
 """The factory that makes a Task from `task.name`, and shares its data out among the vehicles."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from torch import nn
 
 from sojourn.config import Config, plugins, recipes, registry
 from sojourn.errors import InputError
 from sojourn.numerics import Ints, stream
-from sojourn.tasks import datasets, models, partition, user_files
+from sojourn.tasks import census, datasets, models, partition, user_files
 from sojourn.tasks.drives import History, ReadHistory, no_history
 from sojourn.tasks.prepared import blamed
 from sojourn.tasks.streets import DISTRICTS, Streets
@@ -37,37 +39,67 @@ def load(config: Config, history: ReadHistory = no_history) -> Task:
 
 def federate(splits: datasets.Splits, config: Config, history: ReadHistory = no_history) -> Task:
     train, validation = splits.train, splits.validation
+    tracks = splits.tracks
     if validation is None:
-        order = stream(config.seed, "validation").permutation(len(train))
-        held = round(config.task.validation * len(order))
-        validation, train = train.subset(order[:held]), train.subset(order[held:])
-    if (vehicles := config.fleet.size) > len(train):
-        raise InputError(f"fleet.size is {vehicles}, but there are {len(train)} examples to share.")
-    is_private = splits.validation is not None
+        held, kept = _validation_rows(splits, config)
+        validation, train = train.subset(held), train.subset(kept)
+        tracks = None if tracks is None else tracks[kept]
+    count, unit = (len(train), "examples") if tracks is None else (len(set(tracks)), "tracks")
+    if (vehicles := config.fleet.size) > count:
+        raise InputError(f"fleet.size is {vehicles}, but there are {count} {unit} to share.")
     shares, streets = list[Ints](), None
     if config.task.partition == "road":
-        streets = _streets(train, splits, config, history())
+        streets = _streets(train, tracks, splits, config, history())
+    elif splits.is_private:
+        shares = _private_shares(splits, config)
     else:
-        shares = _private_shares(splits, config) if is_private else _shares(train, config)
-    shape = tuple(train.inputs.shape[1:])
-    model = config.task.model or models.default_for(shape, config.privacy.enabled)
+        shares = _shares(train, config) if tracks is None else _track_shares(train, tracks, config)
+    seen = None if recipes.noise_is_secret(config) else train
     return BuiltInTask(
-        model=partial(models.build, model, shape, splits.outputs),
+        model=_model(splits, config),
         vehicles=[train.subset(rows) for rows in shares],
         test=splits.test,
         validation=validation or None,
         collect=streets,
-        notices=splits.notices,
+        notices=(census.describe(splits.classes, seen, validation, splits.test), *splits.notices),
+        metadata=census.metadata(splits.classes, train.pixels),
     )
 
 
-def _shares(train: Rows, config: Config) -> list[Ints]:
+def _model(splits: datasets.Splits, config: Config) -> Callable[[], nn.Module]:
+    shape = tuple(splits.train.inputs.shape[1:])
+    name = config.task.model or splits.model or models.default_for(shape, config.privacy.enabled)
+    return partial(models.build, name, shape, splits.outputs, splits.light_varies)
+
+
+def _validation_rows(splits: datasets.Splits, config: Config) -> tuple[Ints, Ints]:
+    """Return the training rows that become validation data, and the others."""
+    random, share = stream(config.seed, "validation"), config.task.validation
+    if splits.tracks is None:
+        order = random.permutation(len(splits.train))
+        held = round(share * len(order))
+        return order[:held], order[held:]
+    # So few tracks would miss many classes by chance, and logit adjustment would aim at that.
+    names, firsts = np.unique(splits.tracks, return_index=True)
+    order = partition.stratified_order(splits.train.all_targets().numpy()[firsts], random)
+    is_held = np.isin(splits.tracks, names[order[: round(share * len(order))]])
+    return np.flatnonzero(is_held), np.flatnonzero(~is_held)
+
+
+def _shares(train: Rows, config: Config, minimum: int = partition.MIN_EXAMPLES) -> list[Ints]:
     random, vehicles = stream(config.seed, "partition"), config.fleet.size
     if config.task.partition == "iid":
         return partition.iid(len(train), vehicles, random)
     targets = train.all_targets().numpy()
     groups = partition.groups_of(targets, targets)
-    return partition.dirichlet(groups, vehicles, config.task.dirichlet_alpha, random)
+    return partition.dirichlet(groups, vehicles, config.task.dirichlet_alpha, random, minimum)
+
+
+def _track_shares(train: Rows, tracks: Ints, config: Config) -> list[Ints]:
+    """Share the tracks out as if each were one example."""
+    names, firsts = np.unique(tracks, return_index=True)
+    shares = _shares(train.subset(firsts), config, minimum=1)
+    return [np.flatnonzero(np.isin(tracks, names[share])) for share in shares]
 
 
 def _private_shares(splits: datasets.Splits, config: Config) -> list[Ints]:
@@ -82,12 +114,16 @@ def _private_shares(splits: datasets.Splits, config: Config) -> list[Ints]:
     return partition.by_record(groups, draws, proportions)
 
 
-def _streets(train: Rows, splits: datasets.Splits, config: Config, history: History) -> Streets:
+def _streets(train: Rows, tracks: Ints | None, splits: datasets.Splits, config: Config, history: History) -> Streets:
     random, targets = stream(config.seed, "partition"), train.all_targets().numpy()
     alphas = np.full(DISTRICTS, config.task.dirichlet_alpha)
     proportions = random.dirichlet(alphas, max(splits.outputs, partition.DECILES))
     groups = partition.groups_of(targets, splits.test.all_targets().numpy())
-    draws = partition.uniforms((train.inputs.numpy()[train.rows], targets), f"place {config.seed}")
+    if tracks is None:
+        pair = train.inputs.numpy()[train.rows], targets
+        draws = partition.uniforms(pair, f"place {config.seed}")
+    else:
+        draws = random.random(tracks.max() + 1)[tracks]
     return Streets(train, groups, draws, proportions, history)
 
 

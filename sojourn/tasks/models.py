@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sojourn.errors import InputError
+from sojourn.tasks.hog import GradientHistograms
 
 Shape = tuple[int, ...]  # of one input; for images: channels, height, width
 MIN_IMAGE_SIDE = 12
 
 
-def lenet(shape: Shape, classes: int) -> nn.Module:
+def lenet(shape: Shape, classes: int) -> nn.Sequential:
     channels, height, width = shape
     features = 16 * ((height // 2 - 4) // 2) * ((width // 2 - 4) // 2)
     return nn.Sequential(
@@ -24,7 +25,7 @@ def lenet(shape: Shape, classes: int) -> nn.Module:
     )
 
 
-def cnn(shape: Shape, classes: int) -> nn.Module:
+def cnn(shape: Shape, classes: int) -> nn.Sequential:
     """The two-layer CNN of McMahan et al., which MR-VFL trains: 1.66M weights on 28 × 28."""
     channels, height, width = shape
     return nn.Sequential(
@@ -34,7 +35,7 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
     )
 
 
-def resnet18(shape: Shape, classes: int) -> nn.Module:
+def resnet18(shape: Shape, classes: int) -> nn.Sequential:
     """ResNet-18, with the 3 × 3 stem that small images need."""
     layers: list[nn.Module] = [*_normalised(shape[0], 64, 3, 1), nn.ReLU()]
     for before, after in ((64, 64), (64, 128), (128, 256), (256, 512)):
@@ -42,34 +43,36 @@ def resnet18(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), *_head(512, classes))
 
 
-def linear(shape: Shape, outputs: int) -> nn.Module:
+def linear(shape: Shape, outputs: int) -> nn.Sequential:
     return nn.Sequential(*_head(math.prod(shape), outputs))
 
 
-def gabor(shape: Shape, classes: int) -> nn.Module:
+def gabor(shape: Shape, classes: int) -> nn.Sequential:
     """A linear classifier on fixed edge filters, for training under noise.
 
     Noise grows with the weights that are trained, so features that need no training beat
     learned ones at small budgets (Tramèr and Boneh, 2021).
     """
-    features = _EdgeEnergy(shape[0])
-    classifier = nn.Linear(features(torch.zeros(1, *shape)).numel(), classes)
-    for parameter in classifier.parameters():
-        nn.init.zeros_(parameter)
-    return nn.Sequential(features, nn.Flatten(), classifier)
+    return _linear_on(_EdgeEnergy(shape[0]), shape, classes)
 
 
-def mlp(shape: Shape, outputs: int) -> nn.Module:
+def hog(shape: Shape, classes: int) -> nn.Sequential:
+    """A linear classifier on histograms of gradients, for objects that fill the image."""
+    return _linear_on(GradientHistograms(), shape, classes)
+
+
+def mlp(shape: Shape, outputs: int) -> nn.Sequential:
     return nn.Sequential(*_head(math.prod(shape), 128, 64, outputs))
 
 
-MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
+MODELS: dict[str, Callable[[Shape, int], nn.Sequential]] = {
     "lenet": lenet,
     "cnn": cnn,
     "resnet18": resnet18,
     "mlp": mlp,
     "linear": linear,
     "gabor": gabor,
+    "hog": hog,
 }
 
 
@@ -83,14 +86,18 @@ def default_for(shape: Shape, private: bool) -> str:
     return "gabor" if private else "lenet"
 
 
-def build(name: str, shape: Shape, classes: int) -> nn.Module:
+def build(name: str, shape: Shape, classes: int, even_light: bool = False) -> nn.Sequential:
+    """With `even_light`, the model standardises each image, unless its features do so anyway."""
     if name in ("sac", "drqn"):
         raise InputError(f"task.model {name} is an agent, and needs task.name=radio.")
     if name not in MODELS:
         raise InputError(f"task.model cannot be {name!r}: it should be {', '.join(MODELS)}.")
     if name not in ("mlp", "linear") and not is_image(shape):
         raise InputError(f"task.model {name} needs images, but the inputs have the shape {shape}.")
-    return MODELS[name](shape, classes)
+    model = MODELS[name](shape, classes)
+    if even_light and name not in ("gabor", "hog"):
+        model.insert(0, nn.GroupNorm(1, shape[0], affine=False))
+    return model
 
 
 class _EdgeEnergy(nn.Module):
@@ -134,6 +141,13 @@ class _Residual(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.relu(self.path(inputs) + self.shortcut(inputs))
+
+
+def _linear_on(features: nn.Module, shape: Shape, classes: int) -> nn.Sequential:
+    classifier = nn.Linear(features(torch.zeros(1, *shape)).numel(), classes)
+    for parameter in classifier.parameters():
+        nn.init.zeros_(parameter)
+    return nn.Sequential(features, nn.Flatten(), classifier)
 
 
 def _stage(convolution: nn.Conv2d) -> list[nn.Module]:

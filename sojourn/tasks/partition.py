@@ -26,7 +26,13 @@ def groups_of(targets: NDArray[Any], reference: NDArray[Any]) -> Ints:
     return np.searchsorted(np.quantile(known, np.arange(1, DECILES) / DECILES), first)
 
 
-def dirichlet(labels: Ints, vehicles: int, alpha: float, random: np.random.Generator) -> list[Ints]:
+def dirichlet(
+    labels: Ints,
+    vehicles: int,
+    alpha: float,
+    random: np.random.Generator,
+    minimum: int = MIN_EXAMPLES,
+) -> list[Ints]:
     """Share each label out in Dirichlet proportions, so that amounts differ as well as labels."""
     holder = np.empty(len(labels), np.int64)
     for label in np.unique(labels):
@@ -35,7 +41,7 @@ def dirichlet(labels: Ints, vehicles: int, alpha: float, random: np.random.Gener
         holder[rows] = np.repeat(np.arange(vehicles), counts)
 
     # A vehicle left with next to nothing is topped up from those with more than the minimum.
-    minimum = min(MIN_EXAMPLES, len(labels) // vehicles)
+    minimum = min(minimum, len(labels) // vehicles)
     sizes = np.bincount(holder, minlength=vehicles)
     by_holder = np.lexsort((random.random(len(holder)), holder))
     rank = np.arange(len(holder)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
@@ -53,6 +59,15 @@ def by_record(groups: Ints, draws: Floats, proportions: Floats) -> list[Ints]:
     for group, edges in enumerate(proportions.cumsum(axis=1)[:, :-1]):
         holder[groups == group] = np.searchsorted(edges, draws[groups == group], side="right")
     return _shares(holder, proportions.shape[1])
+
+
+def stratified_order(labels: Ints, random: np.random.Generator) -> Ints:
+    """Shuffle so that any first part has one of each label, and then the labels in proportion."""
+    progress = np.empty(len(labels))
+    for label in np.unique(labels):
+        rows = random.permutation(np.flatnonzero(labels == label))
+        progress[rows] = np.arange(len(rows)) / len(rows)
+    return np.lexsort((random.random(len(labels)), progress))
 
 
 def _shares(holder: Ints, vehicles: int) -> list[Ints]:

@@ -181,6 +181,7 @@ def _private_splits(train: Pair, test: Pair | None, division: _Division, source:
         train=splits.train.subset(np.arange(held, len(rows))),
         validation=splits.train.subset(np.arange(held)),
         notices=tuple(notices),
+        is_private=True,
     )
 
 
