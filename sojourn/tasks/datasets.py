@@ -32,8 +32,14 @@ FASHION_FILES = {
     "t10k-labels-idx1-ubyte.gz": "md5:bb300cfdad3c16e7a12a480ee83cd310",
 }
 FASHION_PIXELS = (0.286, 0.353)  # mean and deviation
-FASHION_CLASSES = "top trousers pullover dress coat sandal shirt sneaker bag boot".split()
-CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
+FASHION_CLASSES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+CIFAR_CLASSES = (
+    *("airplane", "automobile", "bird", "cat", "deer"),
+    *("dog", "frog", "horse", "ship", "truck"),
+)
 # Two splits merge the small letters that look like their capitals, and `letters` counts from 1.
 _CAPITALS = string.digits + string.ascii_uppercase
 EMNIST_CLASSES = {

@@ -11,7 +11,7 @@ from torch import nn
 from sojourn.config import Config, plugins, recipes, registry
 from sojourn.errors import InputError
 from sojourn.numerics import Ints, stream
-from sojourn.tasks import census, datasets, models, partition, user_files
+from sojourn.tasks import census, datasets, models, partition, pretrained, user_files
 from sojourn.tasks.drives import History, ReadHistory, no_history
 from sojourn.tasks.prepared import blamed
 from sojourn.tasks.streets import DISTRICTS, Streets
@@ -69,6 +69,8 @@ def federate(splits: datasets.Splits, config: Config, history: ReadHistory = no_
 def _model(splits: datasets.Splits, config: Config) -> Callable[[], nn.Module]:
     shape = tuple(splits.train.inputs.shape[1:])
     name = config.task.model or splits.model or models.default_for(shape, config.privacy.enabled)
+    if pretrained.is_pretrained(name):
+        return pretrained.maker(config.task, shape, splits.outputs, splits.train.pixels)
     return partial(models.build, name, shape, splits.outputs, splits.light_varies)
 
 
@@ -114,7 +116,9 @@ def _private_shares(splits: datasets.Splits, config: Config) -> list[Ints]:
     return partition.by_record(groups, draws, proportions)
 
 
-def _streets(train: Rows, tracks: Ints | None, splits: datasets.Splits, config: Config, history: History) -> Streets:
+def _streets(
+    train: Rows, tracks: Ints | None, splits: datasets.Splits, config: Config, history: History
+) -> Streets:
     random, targets = stream(config.seed, "partition"), train.all_targets().numpy()
     alphas = np.full(DISTRICTS, config.task.dirichlet_alpha)
     proportions = random.dirichlet(alphas, max(splits.outputs, partition.DECILES))

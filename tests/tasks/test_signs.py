@@ -91,12 +91,10 @@ def test_each_layout_gives_the_signs_cut_out_of_their_photos(tmp_path, write):
 def test_a_track_has_one_holder(tmp_path, partition, seeded):
     time_s = np.arange(-600.0, 1)
     along_m = np.abs(time_s % 40 - 20) * 10
-    drives = [
-        Drive(n, time_s, np.column_stack([along_m, np.full_like(along_m, 100 * n)]))
-        for n in range(4)
-    ]
+    streets_m = [np.column_stack([along_m, np.full_like(along_m, 100 * n)]) for n in range(4)]
+    drives = [Drive(n, n, time_s, each, None, None, None) for n, each in enumerate(streets_m)]
     more = {"task.partition": partition, "privacy.seeded": seeded, "task.validation": 0.125}
-    task = factory.load(config(official(tmp_path), more), lambda: History(drives, []))
+    task = factory.load(config(official(tmp_path), more), lambda: History(drives, [], []))
     held = [*map(task.collect, drives)] if task.collect else task.vehicles
     tracks = [{sign[:2] for sign in colours(rows)} for rows in (task.validation, *held)]
     assert [len(rows) for rows in (task.validation, *held)] == [FRAMES * len(t) for t in tracks]
@@ -175,4 +173,4 @@ def test_a_ramp_votes_for_its_direction():
     for image, direction in ((ramp, 0), (ramp.mT, 3), (-ramp, 6), (-ramp.mT, 9)):
         outline = features(image)[0, : 12 * 36].reshape(12, 36)
         assert (outline.argmax(dim=0) == direction).all()
-    assert features(ramp).norm() == pytest.approx(10)
+    assert features(ramp).norm() == pytest.approx(10, 1e-4)

@@ -118,7 +118,9 @@ def _table(path: Path, images: Path) -> Iterator[Frame]:
             name = row.get("Path") or row["Filename"]
             yield Frame(label, f"{images}{os.sep}{name}", (left, top, right, bottom))
     except KeyError as error:
-        raise InputError(f"{path} is not one of GTSRB's tables: it has no column {error}.") from None
+        raise InputError(
+            f"{path} is not one of GTSRB's tables: it has no column {error}."
+        ) from None
     except (OSError, ValueError, TypeError, ZeroDivisionError, csv.Error) as error:
         raise InputError(f"Cannot read GTSRB's table {path}: {error}.") from None
 
@@ -130,8 +132,8 @@ def images(frames: list[Frame], size: int) -> NDArray[np.uint8]:
         stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
     except OSError as error:
         raise InputError(f"GTSRB's tables list an image that cannot be read: {error}") from None
-    key = _digest(CACHE_FORMAT, [frame.path for frame in frames], stamps)
-    key += hashlib.sha256(np.array([frame.region for frame in frames])).hexdigest()
+    regions = np.array([frame.region for frame in frames]).tobytes()
+    key = _digest(CACHE_FORMAT, [frame.path for frame in frames], stamps, regions)
     cached = user_cache_path("sojourn") / "signs" / f"{_digest(frames[0].path, size)}.npz"
     damaged = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
     with contextlib.suppress(*damaged), cached.open("rb") as file, np.load(file) as stored:
