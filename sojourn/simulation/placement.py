@@ -14,26 +14,35 @@ from sojourn.config.keys import RoadsideSettings
 from sojourn.errors import InputError
 from sojourn.numerics import Floats
 from sojourn.radio.channel import Cells
+from sojourn.simulation.traffic import legs
+from sojourn.simulation.traffic.census import Census
+from sojourn.simulation.traffic.classes import nobody_left
 from sojourn.simulation.traffic.frames import Frame, Traffic
 
 SURVEY_S = 300.0
 MAX_SITES, MAX_SIGHTINGS = 600, 4000
 MAX_RSUS, MAX_TABLE_BYTES = 256, 1 << 20
+NEAR_M = 50_000.0  # numbers that land this near the traffic when read as degrees are degrees
 ENDLESS_S = 600.0  # how much is surveyed of traffic that never ends
 
 
 def place(traffic: Traffic, settings: RoadsideSettings) -> tuple[Cells, Iterator[Frame]]:
     """Return the RSUs' cells, and the frames from the start, since placing them reads ahead."""
     given = parse_positions(settings.positions)
-    if settings.table:
-        given = read_rsus(Path(settings.table), traffic)
     # Given RSUs need only proof that there is traffic; a live SUMO then does not run ahead.
-    wanted = math.ceil(SURVEY_S / traffic.step_s) if given is None else 1
+    wanted = 1 if given is not None or settings.table else math.ceil(SURVEY_S / traffic.step_s)
     ahead, frames = itertools.tee(traffic.frames)  # it lets go of what both have read
     surveyed = list(itertools.islice((f.position_m for f in ahead if len(f.trips)), wanted))
     if not surveyed:
-        raise InputError("traffic.source has no vehicle on the road at any time that the run uses.")
-    if given is None:
+        raise nobody_left("traffic.source", traffic.counts) or InputError(
+            "traffic.source has no vehicle on the road at any time that the run uses."
+        )
+    if settings.table:
+        given = read_rsus(Path(settings.table), traffic, surveyed[0])
+    elif given is not None:
+        projected = _if_degrees(given, traffic, surveyed[0], "roadside.positions")
+        given = given if projected is None else projected
+    else:
         given = busiest(np.vstack(surveyed), settings.units, settings.radius_m)
     return Cells(given, settings.radius_m), frames
 
@@ -70,22 +79,28 @@ def parse_positions(text: str) -> Floats | None:
     return positions_m
 
 
-def read_rsus(path: Path, traffic: Traffic) -> Floats:
+def read_rsus(path: Path, traffic: Traffic, vehicles_m: Floats) -> Floats:
     """Read the RSUs' positions from a table that is in metres or in degrees."""
     from sojourn.simulation.traffic.traces import fixes, table_reader  # loads DuckDB
 
     if not path.is_file() or path.stat().st_size > MAX_TABLE_BYTES:
         raise InputError(f"roadside.table: {path} is no file, or is larger than 1 MB.")
     with fixes.scratch_database() as database:
-        columns = table_reader.load_text(database, path, [path])
+        form = table_reader.load_text(database, path, [path])
         if database.sql("FROM raw WHERE x IS NULL OR y IS NULL").fetchall():
             raise InputError(f"{path} has an RSU with only one of its two coordinates.")
-        x, y = (table_reader.number(database, axis, path) for axis in "xy")
+        x, y = table_reader.coordinates(database, path, form)
         positions = np.array(database.sql(f"SELECT {x}, {y} FROM raw ORDER BY rowid").fetchall())
-    if len(positions) > MAX_RSUS:
-        raise InputError(f"{path} lists {len(positions)} RSUs; the limit is {MAX_RSUS}.")
-    if not columns.degrees:
-        return positions
+        if len(positions) > MAX_RSUS:
+            raise InputError(f"{path} lists {len(positions)} RSUs; the limit is {MAX_RSUS}.")
+        if form.columns.degrees is None:
+            projected = _if_degrees(positions, traffic, vehicles_m, str(path))
+            if projected is not None:
+                return projected
+        if not form.columns.degrees:
+            for axis in "xy":
+                table_reader.refuse_thousands(database, axis, path, form, even_alone=True)
+            return positions
     if (projection := traffic.projection()) is None:
         raise InputError(
             f"{path} is in degrees, but the traffic has no place on Earth. Give x and y."
@@ -95,46 +110,44 @@ def read_rsus(path: Path, traffic: Traffic) -> Floats:
     return positions_m
 
 
+def _if_degrees(
+    positions: Floats, traffic: Traffic, vehicles_m: Floats, subject: str
+) -> Floats | None:
+    """Return the positions in metres if they are degrees, though nothing calls them so."""
+    if np.abs(positions).max() > 180:
+        return None
+    if projection := traffic.projection():
+        read_m, swapped_m = (projection.to_metres(each) for each in (positions, positions[:, ::-1]))
+        middle_m = np.median(vehicles_m, axis=0)
+        if np.hypot(*(read_m - middle_m).T).min() < NEAR_M:
+            if not np.isfinite(read_m).all():
+                raise InputError(f"{subject} has a longitude or a latitude that is out of range.")
+            return read_m
+        if np.hypot(*(swapped_m - middle_m).T).min() < NEAR_M:
+            raise InputError(f"{subject} seems to be in degrees, latitude first. Swap the two.")
+    if 0 < np.ptp(positions, axis=0).max() < 0.5:
+        raise InputError(
+            f"{subject} seems to be in degrees, since its RSUs would be under a metre apart, but "
+            "the traffic is not at that place on Earth. Give x and y in the traffic's metres."
+        )
+    return None
+
+
 def survey(config: Config) -> dict[str, Any]:
     """Count the traffic's vehicles, and measure its extent, coverage and sojourn times."""
     from sojourn.simulation.traffic.sources import open_traffic  # placing needs no SUMO
 
-    trips: set[int] = set()
-    covered_trips: set[int] = set()
-    entered_s: dict[int, float] = {}
-    sojourns_s, low_m, high_m = list[float](), np.full(2, np.inf), np.full(2, -np.inf)
-    rows = peak = covered_rows = 0
-    time_s = 0.0
     with contextlib.ExitStack() as resources:
         traffic = open_traffic(config, resources)
         cells, frames = place(traffic, config.roadside)
-        count = round(ENDLESS_S / traffic.step_s) if traffic.endless else None
-        for index, frame in enumerate(itertools.islice(frames, count)):
-            time_s, inside = index * traffic.step_s, set[int]()
-            if len(frame.trips):
-                inside = set(frame.trips[cells.covers(frame.position_m)].tolist())
-                low_m = np.minimum(low_m, frame.position_m.min(0))
-                high_m = np.maximum(high_m, frame.position_m.max(0))
-            sojourns_s += [time_s - entered_s.pop(trip) for trip in entered_s.keys() - inside]
-            entered_s |= dict.fromkeys(inside - entered_s.keys(), time_s)
-            trips.update(frame.trips.tolist())
-            covered_trips |= inside
-            rows, peak = rows + len(frame.trips), max(peak, len(frame.trips))
-            covered_rows += len(inside)
-    width_m, height_m = (high_m - low_m).tolist()
-    quantiles = (
-        np.quantile(sojourns_s, [0.1, 0.5, 0.9]).round(1).tolist() if sojourns_s else [None] * 3
-    )
-    return {
-        "vehicles": len(trips),
-        "duration_s": time_s,
-        "width_m": round(width_m, 2),
-        "height_m": round(height_m, 2),
-        "vehicle_rows": rows,
-        "peak_concurrent": peak,
-        "units_m": cells.centres_m.round(1).tolist(),
-        "vehicles_covered": len(covered_trips),
-        "mean_in_coverage": round(covered_rows / (time_s / traffic.step_s + 1), 2),
-        **dict(zip(("sojourn_p10_s", "sojourn_median_s", "sojourn_p90_s"), quantiles, strict=True)),
-        **traffic.counts,
-    }
+        census, numbers = Census(cells), traffic.frame_range
+        if traffic.legs:
+            for batch in traffic.legs():
+                census.add(batch)
+        else:
+            count = round(ENDLESS_S / traffic.step_s) if traffic.endless else None
+            frames = itertools.islice(frames, count)
+            while some := list(itertools.islice(frames, 32)):
+                census.add(legs.of_frames(some, len(numbers)))
+                numbers = range(len(numbers) + len(some))
+    return census.figures(numbers, traffic.step_s) | dict(traffic.counts)

@@ -21,9 +21,9 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from sojourn.errors import InputError
-from sojourn.simulation.traffic.frames import Frame, Frames
+from sojourn.simulation.traffic.frames import SumoFrame, SumoFrames
 
-FORMAT = 2
+FORMAT = 3
 CHUNK_FRAMES = 60  # a shorter chunk is the last
 
 # SUMO's options that name files which it reads, with their synonyms. It writes the other files.
@@ -63,7 +63,7 @@ def _checksum(file: Path, place: Path) -> str:
     return text_hash([place.parent.name, place.name, file_hash(file)])
 
 
-def cached(fingerprint: str, compute: Callable[[], Frames]) -> Frames:
+def cached(fingerprint: str, compute: Callable[[], SumoFrames]) -> SumoFrames:
     """Yield the frames cached under this fingerprint, then compute and cache the rest."""
     chunks = folder() / fingerprint
     stored = 0
@@ -84,19 +84,21 @@ def cached(fingerprint: str, compute: Callable[[], Frames]) -> Frames:
                 return
 
 
-def _read(path: Path) -> list[Frame] | None:
+def _read(path: Path) -> list[SumoFrame] | None:
     if not is_intact(path):
         return None
     try:
         with np.load(path) as stored:
-            edges, trips, motion = stored["edges"], stored["trips"], stored["motion"]
+            edges, trips, classes, motion = (
+                stored[name] for name in ("edges", "trips", "classes", "motion")
+            )
     except OSError:  # the cache may be deleted at any time
         return None
     spans = itertools.starmap(slice, itertools.pairwise(edges))
-    return [Frame(trips[span], motion[span, :2], motion[span, 2:]) for span in spans]
+    return [SumoFrame(trips[at], motion[at, :2], motion[at, 2:], classes[at]) for at in spans]
 
 
-def _write(path: Path, chunk: list[Frame]) -> None:
+def _write(path: Path, chunk: list[SumoFrame]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     motions = [np.hstack([frame.position_m, frame.velocity_mps]) for frame in chunk]
     partial = path.with_suffix(f".{os.getpid()}.partial.npz")
@@ -104,6 +106,7 @@ def _write(path: Path, chunk: list[Frame]) -> None:
         partial,
         edges=np.cumsum([0, *(len(frame.trips) for frame in chunk)]),
         trips=np.concatenate([np.empty(0, np.int64), *(frame.trips for frame in chunk)]),
+        classes=np.concatenate([np.empty(0, np.int64), *(frame.classes for frame in chunk)]),
         motion=np.vstack([np.empty((0, 4)), *motions]),
     )
     store(partial, path)
@@ -138,7 +141,7 @@ def options_hash(options: dict[str, str], folder: Path) -> str:
     def lines() -> Iterator[str]:
         for name, value in sorted(options.items()):
             for item in value.split(","):
-                path = _find(item, folder) if _INPUT_OPTIONS.fullmatch(name) else None
+                path = find(item, folder) if _INPUT_OPTIONS.fullmatch(name) else None
                 yield f"{name}={_sumo_file_hash(path) if path else item}"
 
     return text_hash(lines())
@@ -148,7 +151,7 @@ def text_hash(lines: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(lines).encode(errors="surrogateescape")).hexdigest()[:32]
 
 
-def _find(name: str, folder: Path) -> Path | None:
+def find(name: str, folder: Path) -> Path | None:
     """Return the file that SUMO opens for this name, which may hold variables and URL escapes."""
     name = os.path.expandvars(os.path.expanduser(name.strip()))  # noqa: PTH111
     paths = (folder / unquote(name), folder / name)
@@ -164,7 +167,7 @@ def _sumo_file_hash(path: Path, parents: tuple[Path, ...] = ()) -> str:
         raise InputError(f"{path} is damaged or cannot be read: {error}.") from None
     hashes = [hashlib.sha256(_HEADER.sub(b"", content, count=1)).hexdigest()]
     for name in _REFERENCE.findall(content):
-        included = _find(unescape(os.fsdecode(name)), path.parent)
+        included = find(unescape(os.fsdecode(name)), path.parent)
         if included and included.resolve() not in parents:
             hashes.append(_sumo_file_hash(included, (*parents, included.resolve())))
     return text_hash(hashes)

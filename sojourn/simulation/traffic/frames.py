@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Self
 
 import numpy as np
+import numpy.typing as npt
 
 from sojourn.numerics import Floats, Ints
 
@@ -44,17 +45,26 @@ class Frame:
     position_m: Floats  # (trips, 2)
     velocity_mps: Floats  # (trips, 2)
 
+
+@dataclass(frozen=True)
+class SumoFrame(Frame):
+    """A frame with all of SUMO's vehicles, before any class is left out."""
+
+    classes: Ints  # places in `classes.CLASSES`
+
     @classmethod
-    def from_sumo(cls, trips: Ints, x_y_angle_speed: Floats) -> Self:
+    def of(cls, trips: Ints, classes: Ints, x_y_angle_speed: Floats) -> Self:
         order = np.argsort(trips)
         rows = x_y_angle_speed[order]
         bearing = np.radians(rows[:, 2])  # clockwise from north
         heading = np.column_stack([np.sin(bearing), np.cos(bearing)])
-        return cls(trips[order], rows[:, :2], heading * rows[:, 3:])
+        return cls(trips[order], rows[:, :2], heading * rows[:, 3:], classes[order])
 
 
 NOBODY = Frame(np.empty(0, np.int64), np.empty((0, 2)), np.empty((0, 2)))
 Frames = Generator[Frame, None, None]
+SumoFrames = Generator[SumoFrame, None, None]
+Legs = npt.NDArray[np.void]  # of `legs.LEG`
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,8 @@ class Traffic:
     projection: Callable[[], Projection | None] = lambda: None
     streets: Callable[[], Iterable[Floats]] = tuple
     counts: Mapping[str, int] = field(default_factory=dict)  # of what the source held, or lost
+    legs: Callable[[], Iterator[Legs]] | None = None  # the same traffic, where it is a trace
+    frame_range: range = range(0)  # the numbers of its frames, as the legs count them
 
 
 def trip_numbers(names: Iterable[str]) -> Ints:

@@ -3,7 +3,9 @@
 A scenario is made safe to run: it reads the user's files and writes none.
 """
 
+import gzip
 import math
+import os
 import re
 import signal
 import subprocess
@@ -11,14 +13,15 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from subprocess import PIPE, STDOUT
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 from xml.etree import ElementTree
+from xml.parsers import expat
 
 import sumo  # also points SUMO_HOME and PROJ at the wheel's data
 from sumolib.miscutils import parseTime
 
 from sojourn.errors import InputError, RunFailedError
-from sojourn.simulation.traffic import cache
+from sojourn.simulation.traffic import cache, classes
 
 SYSTEM_LIBRARIES = "libx11-6 libxext6 libxrender1 libgl1 libatomic1 libexpat1"
 # On SIGINT or SIGTERM, SUMO prints this and then exits with 0, as if the scenario had ended.
@@ -27,6 +30,8 @@ _NOT_THE_INPUTS_FAULT = re.compile(r"tcpip::|bad_alloc")
 
 # None of these changes how vehicles move, and each could change or block what we read.
 _DROPPED_SECTIONS = {"output", "report", "fcd_device", "traci_server"}
+# SUMO sees a scenario's folder under this name, since a comma in the real one would split a list.
+_FOLDER = "scenario-folder"
 
 
 class SumoLostError(RunFailedError):
@@ -57,6 +62,7 @@ def failure(subject: str, code: int, log: str) -> InputError | SumoLostError | N
         return None
     lines = log[max(log.find("Error:"), 0) :].replace("Quitting (on error).", "").splitlines()
     cause = " ".join(line.removeprefix("Error:").strip() for line in lines[:3]).strip()
+    cause = re.sub(rf"[^\s']*{_FOLDER}/", "", cause)
     if not cause or _NOT_THE_INPUTS_FAULT.search(cause):
         return lost(subject, f"it exited with code {code} ({cause or 'no message'})")
     return InputError(f"SUMO cannot run {subject}: {cause}")
@@ -77,9 +83,11 @@ class Scenario:
     def read(cls, config: Path, scratch: Path, warm_up_s: float = 0.0) -> "Scenario":
         # SUMO knows its options' synonyms and how it resolves paths, so let it spell them out.
         saved = scratch / "saved.sumocfg"
-        run("sumo", ["-c", str(config), "--save-configuration", str(saved)], str(config), scratch)
+        (scratch / _FOLDER).symlink_to(config.absolute().parent)
+        arguments = ["-c", f"{_FOLDER}/{config.name}", "--save-configuration", saved.name]
+        run("sumo", arguments, str(config), scratch)
         options = {
-            option.tag: option.attrib["value"]
+            option.tag: _as_sumo_reads(option.attrib["value"])
             for section in ElementTree.parse(saved).getroot()
             for option in section
             if section.tag not in _DROPPED_SECTIONS and option.tag != "random"
@@ -90,7 +98,7 @@ class Scenario:
 
     @property
     def net(self) -> Path:
-        return self.scratch / unquote(self.options["net-file"])
+        return self.scratch / unquote(self.options["net-file"].split(",")[0])
 
     @property
     def begin_s(self) -> float:
@@ -133,6 +141,14 @@ class Scenario:
         error = failure(self.name, process.returncode, "".join(log))
         raise error or lost(self.name)
 
+    def vehicle_classes(self) -> dict[str, str]:
+        """Return the class of each vehicle type, which SUMO's output leaves out."""
+        found = dict(classes.SUMO_TYPES)
+        for option in ("additional-files", "load-state", "route-files"):
+            for name in self.options.get(option, "").split(","):
+                _read_types(cache.find(name, self.scratch), found)
+        return found
+
     def fingerprint(self) -> str:
         """Hash everything that decides the traffic, but not where its files lie."""
         options = cache.options_hash(self.options, self.scratch)
@@ -144,6 +160,39 @@ class Scenario:
             return float(parseTime(text))
         except (ValueError, TypeError):
             raise InputError(f"{self.name} has {option} = {text!r}, which is no time.") from None
+
+
+def _as_sumo_reads(value: str) -> str:
+    """Mend a saved list of files. SUMO saves them after their folder as they were typed, but
+    when it reads them, it first strips their blanks and fills in their variables."""
+    items = value.split(",")
+    for index, item in enumerate(items):
+        if item.startswith(f"{_FOLDER}/"):
+            typed = unquote(item.removeprefix(f"{_FOLDER}/")).strip()
+            path = Path(_FOLDER, os.path.expandvars(typed) if "${" in typed else typed)
+            items[index] = quote(str(Path(typed).expanduser() if typed[:2] == "~/" else path))
+    return ",".join(items)
+
+
+def _read_types(path: Path | None, found: dict[str, str]) -> None:
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        if tag == "vType":
+            inherited = found.get(attributes.get("refId", attributes["id"]), "passenger")
+            found[attributes["id"]] = classes.class_of(attributes.get("vClass", inherited))
+        elif tag == "include" and path:
+            _read_types(cache.find(attributes["href"], path.parent), found)
+
+    if path:
+        parser = expat.ParserCreate()
+        parser.StartElementHandler = start
+        with path.open("rb") as file:
+            is_packed = file.peek(2).startswith(b"\x1f\x8b")
+            try:
+                parser.ParseFile(gzip.GzipFile(fileobj=file) if is_packed else file)
+            except (expat.ExpatError, ValueError) as error:
+                raise InputError(
+                    f"Cannot read the vehicle types in {path.name}: {error}."
+                ) from None
 
 
 def frame_period_s(step_length_s: float) -> float:

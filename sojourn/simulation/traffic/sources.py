@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 import tempfile
+from collections import ChainMap
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from functools import partial
@@ -17,10 +18,12 @@ from sojourn.config.keys import TrafficSettings
 from sojourn.config.settings import TRACI_SCHEME
 from sojourn.errors import InputError
 from sojourn.numerics import stream
-from sojourn.simulation.traffic import cache, generated, networks, sumo_frames
+from sojourn.simulation.traffic import cache, generated, legs, networks, sumo_frames
+from sojourn.simulation.traffic.classes import CLASSES, Selection
 from sojourn.simulation.traffic.frames import CAR_PARK_M, Frame, Traffic
 from sojourn.simulation.traffic.programs import Scenario
-from sojourn.simulation.traffic.traces.tables import head_of
+from sojourn.simulation.traffic.traces.geojson import is_json
+from sojourn.simulation.traffic.traces.tables import companions, head_of
 
 GENERATORS: dict[str, Callable[..., Scenario]] = {
     "grid": generated.grid,
@@ -32,9 +35,13 @@ _ONLY_FOR = {
     "speed_mps": (*GENERATORS,),
     "length_m": ("highway",),
     "columns": ("table",),
+    "time_unit": ("table", "geojson"),
+    "length_unit": ("table",),
+    "frame_rate": ("table", "geojson"),
     "live": (*GENERATORS, *_MAPS, "sumocfg", "traci"),
     "gui": (*GENERATORS, *_MAPS, "sumocfg"),
 }
+_WITH_CLASSES = ("sumocfg", "traci", "fcd", "table", "geojson")
 
 # Formats that stream have the large limits. The others are read into memory.
 LIMITS_GB = {
@@ -45,6 +52,7 @@ LIMITS_GB = {
     "net": 2,
     "ns2": 1,
     "gpx": 0.25,
+    "geojson": 0.25,
     "sumocfg": 0.01,
 }
 MAX_FILES = 100_000
@@ -53,11 +61,16 @@ _ROOTS = {
     "sumoConfiguration": "sumocfg",
     "net": "net",
     "osm": "osm",
-    "fcd-export": "fcd",
+    **dict.fromkeys(("fcd-export", "emission-export", "full-export", "battery-export"), "fcd"),
     "gpx": "gpx",
 }
-_TRACE_FILE = re.compile(r"[^.].*\.(csv|tsv|txt|dat|plt|parquet|gpx)(\.gz|\.bz2)?", re.IGNORECASE)
-_NOTES = re.compile(r"(readme|license|licence|source|notes|copying)\b.*", re.IGNORECASE)
+_TRACE_FILE = re.compile(
+    r"[^.].*\.(csv|tsv|txt|dat|plt|parquet|gpx|geojson[ls]?)(\.gz|\.bz2)?", re.IGNORECASE
+)
+_NOTES = re.compile(
+    r"(readme|license|licence|source|notes|copying)\b.*|labels\.txt|.*(recording|tracks)Meta\.csv",
+    re.IGNORECASE,
+)
 
 
 def open_traffic(config: Config, resources: contextlib.ExitStack) -> Traffic:
@@ -70,6 +83,9 @@ def open_traffic(config: Config, resources: contextlib.ExitStack) -> Traffic:
     frames: Iterator[Frame] = itertools.islice(traffic.frames, count)
     if settings.tempo != 1:
         frames = (replace(f, velocity_mps=f.velocity_mps * settings.tempo) for f in frames)
+    if count and (whole := traffic.legs):
+        kept = traffic.frame_range[:count]
+        traffic = replace(traffic, legs=lambda: legs.until(whole(), kept.stop), frame_range=kept)
     endless = traffic.endless and not count
     return replace(traffic, frames=frames, step_s=traffic.step_s / settings.tempo, endless=endless)
 
@@ -83,7 +99,13 @@ def digest(config: Config) -> str:
     kind, files = identify(source)
     if kind == "sumocfg":
         return cache.sumocfg_hash(Path(source))
-    return cache.files_hash(Path(source), files) if files else ""
+    return _files_hash(Path(source), files) if files else ""
+
+
+def _files_hash(source: Path, files: list[Path]) -> str:
+    own = cache.files_hash(source, files)
+    beside = dict.fromkeys(other for file in files for other in companions(file).values())
+    return cache.text_hash([own, *map(cache.file_hash, beside)]) if beside else own
 
 
 def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:
@@ -94,16 +116,22 @@ def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:
             raise InputError(
                 f"traffic.{name.replace('_', '-')} does not apply to {settings.source}."
             )
+    selection = Selection(settings.classes)
+    if selection.listed and kind not in _WITH_CLASSES:
+        raise InputError(f"A list in traffic.classes does not apply to {settings.source}.")
+    if kind in ("sumocfg", "traci"):
+        selection.check(settings.source, CLASSES[:-1], from_sumo=True)
 
     if kind == "parked":
         return _parked(config.fleet.size, config.seed)
     if kind == "traci":
-        return resources.enter_context(sumo_frames.attached(settings.source))
+        frames, step_s = resources.enter_context(sumo_frames.attached(settings.source))
+        return Traffic(selection.sifted(frames), step_s, counts=selection.left_out)
     scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="sojourn-")))
     if kind not in (*GENERATORS, *_MAPS, "sumocfg"):
         from sojourn.simulation.traffic.traces.conversion import open_trace  # loads DuckDB
 
-        return open_trace(kind, files, settings, scratch)
+        return open_trace(kind, files, _files_hash(Path(settings.source), files), settings, scratch)
 
     scenario, counts = _scenario(kind, settings, config.seed, scratch)
     if settings.live or settings.gui:
@@ -112,7 +140,11 @@ def _open(config: Config, resources: contextlib.ExitStack) -> Traffic:
         frames = cache.cached(scenario.fingerprint(), lambda: sumo_frames.record(scenario))
     projection = partial(networks.projection_of, scenario.net)
     streets = partial(networks.streets_of, scenario.net)
-    return Traffic(frames, scenario.frame_s, kind != "sumocfg", projection, streets, counts)
+    counted = ChainMap(counts, selection.left_out)  # it grows as the frames are read
+    endless = kind != "sumocfg"
+    return Traffic(
+        selection.sifted(frames), scenario.frame_s, endless, projection, streets, counted
+    )
 
 
 def _scenario(
@@ -149,9 +181,9 @@ def identify(name: str) -> tuple[str, list[Path]]:
     files = _traces_in(source) if source.is_dir() else [source]
     kind = _kind(files[0])
     if source.is_dir() and (
-        {_kind(file) for file in files} != {kind} or kind not in ("table", "gpx")
+        {_kind(file) for file in files} != {kind} or kind not in ("table", "gpx", "geojson")
     ):
-        raise InputError(f"{source} should hold only tables, or only GPX files.")
+        raise InputError(f"{source} should hold only tables, only GPX or only GeoJSON files.")
     sizes = [file.stat().st_size for file in files]
     if (size_gb := (sum(sizes) if kind == "table" else max(sizes)) / 1e9) > LIMITS_GB[kind]:
         raise InputError(
@@ -181,6 +213,10 @@ def _kind(path: Path) -> str:
         raise InputError(f"{path} is empty.")
     if b"OSMHeader" in head[:32]:
         return "osm.pbf"
+    if path.name.lower().endswith((".sumocfg", ".sumo.cfg")):
+        return "sumocfg"  # whatever its root is called. SUMO will say if it is wrong
+    if is_json(head):
+        return "geojson"
     text = re.sub(
         r"<!--.*?-->|<[?!][^>]*>",
         "",
@@ -190,9 +226,8 @@ def _kind(path: Path) -> str:
     if root := re.match(r"\s*<(?:\w+:)?([\w-]+)", text):
         if root[1] not in _ROOTS:
             raise InputError(
-                f"{path} is XML of <{root[1]}>, not a scenario, network, map or trace."
+                f"{path} is XML of <{root[1]}>, not a scenario, network, map or trace. "
+                "Of SUMO's outputs, --fcd-output has the vehicles' positions."
             )
         return _ROOTS[root[1]]
-    if path.suffix.lower() == ".sumocfg":
-        return "sumocfg"  # SUMO will say what is wrong with it
     return "ns2" if "$node_(" in text else "table"

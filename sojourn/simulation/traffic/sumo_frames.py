@@ -24,37 +24,42 @@ from sumolib.miscutils import getFreeSocketPort
 from traci import constants
 
 from sojourn.errors import InputError, RunFailedError
+from sojourn.numerics import Ints
 from sojourn.simulation.traffic import programs
-from sojourn.simulation.traffic.frames import Frame, Frames, Traffic, trip_numbers
+from sojourn.simulation.traffic.classes import CLASSES, class_of
+from sojourn.simulation.traffic.frames import SumoFrame, SumoFrames, trip_numbers
 from sojourn.simulation.traffic.programs import Scenario, frame_period_s
 
 _LOG = "errors.log"
 _BLOCK_BYTES = 1 << 18
 _NUMBERS = ["timestep_time", "vehicle_x", "vehicle_y", "vehicle_angle", "vehicle_speed"]
-_TYPES = {"vehicle_id": pa.string()} | dict.fromkeys(_NUMBERS, pa.float64())
+_TYPES = dict.fromkeys(("vehicle_id", "vehicle_type"), pa.string())
+_TYPES |= dict.fromkeys(_NUMBERS, pa.float64())
 
 ATTACH_TIMEOUT_S = 5.0
 EXIT_TIMEOUT_S = 10.0  # for a SUMO that has dropped its connection to end, and so tell us why
 SILENCE_TIMEOUT_S = 60  # for an attached SUMO's host, which answers even while SUMO is paused
 _DISCONNECTED = (traci.FatalTraCIError, OSError)
 _MOTION = (constants.VAR_POSITION, constants.VAR_ANGLE, constants.VAR_SPEED)
+_LAST_CLIENT = 1 << 29  # in the order of SUMO's TraCI clients, so that we see what the others did
 
 
-def record(scenario: Scenario) -> Frames:
+def record(scenario: Scenario) -> SumoFrames:
     """Yield frames from FCD in a pipe, so that SUMO rests while nobody reads and dies with us."""
     scenario.check()
+    classes = scenario.vehicle_classes()
     reading, writing = os.pipe()
     (scenario.scratch / "frames.csv").symlink_to(f"/dev/fd/{writing}")
     options = [
-        *("--fcd-output", "frames.csv", "--fcd-output.attributes", "x,y,angle,speed"),
+        *("--fcd-output", "frames.csv", "--fcd-output.attributes", "x,y,angle,type,speed"),
         *("--device.fcd.begin", str(scenario.first_frame_s)),
         *("--device.fcd.period", str(scenario.frame_s), "--person-device.fcd.probability", "0"),
     ]
     with _running(scenario, "sumo", options, writing) as process:
         os.close(writing)
-        last: list[Frame] = []  # it is whole only if another follows, or if SUMO ends well
+        last: list[SumoFrame] = []  # it is whole only if another follows, or if SUMO ends well
         with os.fdopen(reading, "rb") as pipe:
-            for frame in _parse(pipe):
+            for frame in _parse(pipe, classes):
                 yield from last
                 last = [frame]
         if error := _failure(scenario, process.wait()):
@@ -87,9 +92,17 @@ def _failure(scenario: Scenario, exit_code: int) -> Exception | None:
     return programs.failure(scenario.name, exit_code, log)
 
 
-def _parse(pipe: BinaryIO) -> Frames:
+def _parse(pipe: BinaryIO, classes: dict[str, str]) -> SumoFrames:
+    def class_numbers(types: list[str]) -> Ints:
+        # A vehicle that has changed its own type has one called `type@vehicle`.
+        names = (
+            classes.get(name) or classes.get(name.partition("@")[0], "other") for name in types
+        )
+        return np.array([CLASSES.index(name) for name in names], np.int64)
+
     header = pipe.readline()
-    trips, numbers = np.empty(0, np.int64), np.empty((0, len(_NUMBERS)))
+    trips, kinds = np.empty(0, np.int64), np.empty(0, np.int64)
+    numbers = np.empty((0, len(_NUMBERS)))
     while True:
         block = pipe.read(_BLOCK_BYTES) + pipe.readline()
         # A last line without its end is what a SUMO that died leaves behind.
@@ -102,23 +115,29 @@ def _parse(pipe: BinaryIO) -> Frames:
                     column_types=_TYPES, include_columns=list(_TYPES), include_missing_columns=True
                 ),
             )
-            names = table["vehicle_id"].fill_null("").combine_chunks().dictionary_encode()
-            new_trips = trip_numbers(names.dictionary.to_pylist())[names.indices.to_numpy()]
-            trips = np.concatenate([trips, new_trips])
+            trips = np.concatenate([trips, _mapped(table["vehicle_id"], trip_numbers)])
+            kinds = np.concatenate([kinds, _mapped(table["vehicle_type"], class_numbers)])
             numbers = np.vstack([numbers, np.column_stack([table[n] for n in _NUMBERS])])
         starts = [0, *(np.flatnonzero(np.diff(numbers[:, 0])) + 1)]
         if not block and len(trips):
             starts.append(len(trips))
         for start, stop in itertools.pairwise(starts):
-            driving = ~np.isnan(numbers[start:stop, 1])  # an empty step is a row of blanks
-            yield Frame.from_sumo(trips[start:stop][driving], numbers[start:stop, 1:][driving])
+            # An empty step is a row of blanks.
+            driving = start + np.flatnonzero(~np.isnan(numbers[start:stop, 1]))
+            yield SumoFrame.of(trips[driving], kinds[driving], numbers[driving, 1:])
         if not block:
             return
-        trips, numbers = trips[starts[-1] :], numbers[starts[-1] :]  # the step may go on
+        rest = slice(starts[-1], None)  # the step may go on
+        trips, kinds, numbers = trips[rest], kinds[rest], numbers[rest]
+
+
+def _mapped(column: pa.ChunkedArray, to_numbers: Callable[[list[str]], Ints]) -> Ints:
+    names = column.fill_null("").combine_chunks().dictionary_encode()
+    return np.asarray(to_numbers(names.dictionary.to_pylist())[names.indices.to_numpy()])
 
 
 @contextlib.contextmanager
-def started(scenario: Scenario, gui: bool) -> Iterator[Frames]:
+def started(scenario: Scenario, gui: bool) -> Iterator[SumoFrames]:
     """Start SUMO under TraCI. Closing its window ends the frames, and any other loss raises."""
     scenario.check()
     port = getFreeSocketPort()
@@ -130,7 +149,7 @@ def started(scenario: Scenario, gui: bool) -> Iterator[Frames]:
         except subprocess.TimeoutExpired:
             return programs.lost(scenario.name, "the connection to it broke")
 
-    def frames(connection: traci.connection.Connection) -> Frames:
+    def frames(connection: traci.connection.Connection) -> SumoFrames:
         try:
             if scenario.warm_up_s:
                 connection.simulationStep(scenario.first_frame_s)
@@ -148,8 +167,8 @@ def started(scenario: Scenario, gui: bool) -> Iterator[Frames]:
 
 
 @contextlib.contextmanager
-def attached(address: str) -> Iterator[Traffic]:
-    """Attach over TraCI to a SUMO that someone else has started."""
+def attached(address: str) -> Iterator[tuple[SumoFrames, float]]:
+    """Attach over TraCI to a SUMO that someone else has started. Give its frames and their step."""
     try:
         host, port = urlsplit(address).hostname, urlsplit(address).port
     except ValueError:
@@ -163,15 +182,16 @@ def attached(address: str) -> Iterator[Traffic]:
     if connection is None:
         raise InputError(f"No SUMO answers at {address}. Start it with --remote-port {port}.")
 
-    def frames() -> Frames:
+    def frames() -> SumoFrames:
         with _loss_reported(address):
             yield from _step(connection)
 
     with _closing(connection):
         with _loss_reported(address):
             _keep_alive(connection._socket)
+            connection.setOrder(_LAST_CLIENT + os.getpid())  # each client needs its own
             step_s = frame_period_s(connection.simulation.getDeltaT())
-        yield Traffic(frames(), step_s)
+        yield frames(), step_s
 
 
 @contextlib.contextmanager
@@ -198,7 +218,7 @@ def _keep_alive(link: socket.socket) -> None:
             link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def _step(connection: traci.connection.Connection) -> Frames:
+def _step(connection: traci.connection.Connection) -> SumoFrames:
     """Step SUMO over TraCI, and yield the same frames as `record`."""
     simulation, vehicles = connection.simulation, connection.vehicle
     step_s, begin_s = simulation.getDeltaT(), simulation.getTime()
@@ -213,11 +233,12 @@ def _step(connection: traci.connection.Connection) -> Frames:
         names, motions = vehicles.getIDList(), vehicles.getAllSubscriptionResults()
         for name in names:
             if name not in motions:
-                vehicles.subscribe(name, _MOTION)
+                vehicles.subscribe(name, (*_MOTION, constants.VAR_VEHICLECLASS))
         motions = vehicles.getAllSubscriptionResults()
         rows = [np.hstack([motions[name][value] for value in _MOTION]) for name in names]
         as_in_fcd = np.array(rows, np.float64).reshape(-1, 4).round(2)
-        yield Frame.from_sumo(trip_numbers(names), as_in_fcd)
+        kinds = [CLASSES.index(class_of(motions[n][constants.VAR_VEHICLECLASS])) for n in names]
+        yield SumoFrame.of(trip_numbers(names), np.array(kinds, np.int64), as_in_fcd)
         frames += 1
 
 

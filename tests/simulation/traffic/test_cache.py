@@ -11,10 +11,11 @@ import pytest
 from sojourn.config import settings
 from sojourn.errors import InputError, RunFailedError
 from sojourn.simulation.traffic import cache
-from sojourn.simulation.traffic.frames import Frame
+from sojourn.simulation.traffic.frames import SumoFrame
 from sojourn.simulation.traffic.sources import open_traffic
 from sojourn.simulation.traffic.traces import conversion
 from tests.simulation.traffic.test_contents import edit_unseen
+from tests.simulation.traffic.test_traces import frames
 
 
 def overwritten(share, count):
@@ -54,8 +55,8 @@ def trace(tmp_path):
     return tmp_path / "trace.csv"
 
 
-def listed(frames):
-    return [(f.trips.tolist(), f.position_m.tolist(), f.velocity_mps.tolist()) for f in frames]
+def listed(found):
+    return [(f.trips.tolist(), f.position_m.tolist(), f.velocity_mps.tolist()) for f in found]
 
 
 def read(source, meanwhile=lambda: None):
@@ -95,6 +96,16 @@ def test_an_edit_of_the_same_size_and_age_gives_the_new_traffic(trace):
     assert read(trace) != before
 
 
+@pytest.mark.parametrize(
+    "change", [{"time-unit": "min"}, {"length-unit": "ft"}, {"frame-rate": 2}, {"classes": "all"}]
+)
+def test_another_reading_of_the_same_file_gives_the_new_traffic(tmp_path, change):
+    path = tmp_path / "a.csv"
+    path.write_text("id,time,x,y,type\n1,0,0,0,car\n1,2,20,0,car\n2,0,5,5,bike\n2,2,9,5,bike\n")
+    assert frames(path)[-1].position_m.tolist() == [[20, 0]]
+    assert listed(frames(path, **change)) != listed(frames(path))
+
+
 def test_the_users_parquet_file_is_held_to_its_own_checksums(trace):
     from pyarrow import csv, parquet
 
@@ -108,7 +119,7 @@ def test_the_users_parquet_file_is_held_to_its_own_checksums(trace):
 
 def recording():
     for t in range(2 * cache.CHUNK_FRAMES + 9):
-        yield Frame(np.arange(20), np.full((20, 2), float(t)), np.ones((20, 2)))
+        yield SumoFrame(np.arange(20), np.full((20, 2), float(t)), np.ones((20, 2)), np.arange(20))
 
 
 def another_chunk(path):

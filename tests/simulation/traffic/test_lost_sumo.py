@@ -80,12 +80,12 @@ def test_a_signal_to_sumo_is_a_failure_and_shortens_no_later_run(street, sumos, 
 
 
 def test_a_step_that_sumo_left_half_written_is_not_cached(street, sumos, monkeypatch):
-    def until_the_chunks_last_step(pipe):
+    def until_the_chunks_last_step(pipe, classes):
         lines = [pipe.readline()]
         while not lines[-1].startswith(b"%d.00;" % (cache.CHUNK_FRAMES - 1)):
             lines.append(pipe.readline())
         sumos[-1].kill()
-        return parse(io.BytesIO(b"".join(lines)))
+        return parse(io.BytesIO(b"".join(lines)), classes)
 
     parse = sumo_frames._parse
     monkeypatch.setattr(sumo_frames, "_parse", until_the_chunks_last_step)

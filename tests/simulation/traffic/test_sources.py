@@ -2,14 +2,17 @@ import contextlib
 import itertools
 import shutil
 import subprocess
+import threading
 from unittest import mock
 
 import numpy as np
 import pytest
+import traci
 from sumolib.miscutils import getFreeSocketPort
 
 from sojourn.config import settings
 from sojourn.errors import InputError
+from sojourn.simulation.placement import survey
 from sojourn.simulation.traffic import cache, programs, sumo_frames
 from sojourn.simulation.traffic.sources import open_traffic
 
@@ -79,6 +82,67 @@ def test_attaching_to_a_running_sumo(scenario):
     command = [programs.program("sumo"), *command, "--remote-port", str(port)]
     with subprocess.Popen(command, cwd=scenario.parent, stdout=subprocess.DEVNULL):
         assert same(frames(f"traci://127.0.0.1:{port}"), frames(scenario, duration=10))
+
+
+def test_attaching_to_a_sumo_that_has_another_client(scenario):
+    def drive():
+        other = traci.connect(port, host="127.0.0.1", waitBetweenRetries=0.05)
+        other.setOrder(1)
+        other.simulationStep(25210)
+        other.close()
+
+    port = getFreeSocketPort()
+    command = ["-n", "a.net.xml", "-r", "a.rou.xml", "-b", "25200", "-e", "25210"]
+    command = [programs.program("sumo"), *command, "--remote-port", str(port), "--num-clients", "2"]
+    with subprocess.Popen(command, cwd=scenario.parent, stdout=subprocess.DEVNULL):
+        threading.Thread(target=drive, daemon=True).start()
+        assert same(frames(f"traci://127.0.0.1:{port}"), frames(scenario, duration=10))
+
+
+@pytest.mark.parametrize(
+    "listed",
+    ["b.rou.xml, a.rou.xml", " b.rou.xml ,\n a.rou.xml", "b.rou.xml, ${TOWN}/a.rou.xml"],
+)
+def test_a_list_of_files_is_read_as_sumo_reads_it(scenario, tmp_path, monkeypatch, listed):
+    monkeypatch.setenv("TOWN", str(scenario.parent))
+    folder = shutil.copytree(scenario.parent, tmp_path / "Bologna, 100%")
+    (folder / "b.rou.xml").write_text("<routes/>")
+    (folder / "b.sumo.cfg").write_text(
+        f'<sumo-configuration><input><net-file value="a.net.xml"/><route-files value="{listed}"/>'
+        '</input><begin value="7:00:00"/><end value="25205"/></sumo-configuration>'
+    )
+    programs.run("sumo", ["-c", "b.sumo.cfg"], "the scenario", folder)
+    assert [len(frame.trips) for frame in frames(folder / "b.sumo.cfg")] == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_only_a_scenarios_road_vehicles_count_unless_others_are_asked_for(scenario, live):
+    def facts(classes):
+        config = {"source": scenario, "live": live, "classes": classes, "duration": 60}
+        return survey(settings.load({"traffic": config}))
+
+    (scenario.parent / "types.xml").write_text(
+        '<additional><vType id="a" vClass="bicycle"/><vType id="b" vClass="bus"/>'
+        '<vTypeDistribution id="c"><vType id="c1" vClass="tram"/></vTypeDistribution>'
+        '<!-- <vType id="d" vClass="ship"/> --><vType id="d"/></additional>'
+    )
+    (scenario.parent / "a.add.xml").write_text(
+        '<additional><include href="types.xml"/></additional>'
+    )
+    vehicles = "".join(
+        f'<vehicle id="{kind}" type="{kind}" depart="{25200 + 10 * n}">'
+        '<route edges="A0B0"/></vehicle>'
+        for n, kind in enumerate(["d", "b", "c", "a", "DEFAULT_BIKETYPE"])
+    )
+    box = '<container id="box" depart="25200"><tranship edges="A0B0"/></container>'
+    (scenario.parent / "a.rou.xml").write_text(f"<routes>{box}{vehicles}</routes>")
+    road = facts("road")
+    assert (road["vehicles"], road["left_out_bicycle"], road["left_out_tram"]) == (2, 2, 1)
+    assert [facts(classes)["vehicles"] for classes in ("all", "bus, Bicycle")] == [5, 3]
+    with pytest.raises(InputError, match="It has: bicycle, bus, passenger, tram"):
+        facts("ship")
+    with pytest.raises(InputError, match="'buss', which is no class"):
+        facts("buss")
 
 
 def test_the_cache_goes_by_content_and_grows_on_demand(scenario, tmp_path, monkeypatch):

@@ -2,20 +2,16 @@
 
 import contextlib
 import gzip
-import itertools
 import os
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from sojourn.config import settings
 from sojourn.errors import InputError
 from sojourn.simulation.placement import survey
 from sojourn.simulation.traffic import programs
 from sojourn.simulation.traffic.sources import open_traffic
-from sojourn.simulation.traffic.traces import cleaning
 
 # Two cars drive north at 0.0001° a second, which is 11.12 m, past midnight.
 FIXES = [(car, t, 11 + car / 100, 45 + t / 10_000) for car in (1, 2) for t in (0, 10, 20)]
@@ -218,6 +214,10 @@ def test_maps_get_generated_demand_within_their_bounds(tmp_path):
     west, east = np.array(survey(settings.load(placed))["units_m"])
     assert np.hypot(*(east - west)) == pytest.approx(394, abs=1)
     assert survey(settings.load(placed))["vehicles_covered"] > 5
+    write(tmp_path / "plain.csv", "x;y", "11;45", "11.005;45")
+    for unnamed in ({"table": tmp_path / "plain.csv"}, {"positions": "11,45; 11.005,45"}):
+        config = {"traffic": {"source": tmp_path / "a.osm", "duration": 9}, "roadside": unnamed}
+        assert np.array_equal(survey(settings.load(config))["units_m"], [west, east])
     with pytest.raises(InputError, match="no place on Earth"):
         survey(settings.load(placed | {"traffic.source": "highway"}))
     write(tmp_path / "units.csv", "x,y", "1,2", "3,")
@@ -244,17 +244,3 @@ def test_sumos_own_fcd_in_every_form(tmp_path, suffix, geo):
     assert (found["vehicles"], found["duration_s"]) == (1, 20)
     assert found["width_m"] == pytest.approx(200, abs=1)
     assert facts(tmp_path / "a.net.xml", duration=99)["vehicles"] > 2
-
-
-@given(st.lists(st.tuples(st.floats(0.01, 300), st.floats(-900, 900)), min_size=1, max_size=20))
-def test_resampled_traffic_is_never_too_fast_and_never_crosses_a_gap(hops):
-    time_s, x = np.cumsum(hops, axis=0).T
-    rules = cleaning.Rules(start_s=0, step_s=1, max_gap_s=120, max_speed_mps=70)
-    found, motion = cleaning.resample(time_s, np.column_stack([x, 0 * x]), rules)
-    assert (np.diff(found) > 0).all()
-    assert (np.abs(motion[:, 2]) <= 70.1).all()
-    for before_s, after_s in itertools.pairwise(time_s):
-        assert (
-            after_s - before_s <= 120
-            or not ((found > before_s + 1e-3) & (found < after_s - 1e-3)).any()
-        )

@@ -1,20 +1,24 @@
-"""Remove one vehicle's impossible fixes, and sample the others at the frames' times."""
+"""Remove one vehicle's impossible fixes, and join the others by legs."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from sojourn.numerics import Floats, Ints
+from sojourn.simulation.traffic.frames import Legs
+from sojourn.simulation.traffic.legs import LEG, positions_m, stops
 
 MAX_SPEED_MPS = 70.0
+MIN_GAP_S, MAX_GAP_S = 120.0, 1800.0  # a trip ends at five usual intervals, within these bounds
 
 
 @dataclass(frozen=True)
 class Rules:
     start_s: float
     step_s: float
-    max_gap_s: float
+    max_gap_s: float | None  # None where it follows each vehicle's usual interval
     max_speed_mps: float  # infinite for simulated traffic
+    usual_interval_s: float = 0.0  # of the whole trace
 
 
 def without_jumps(time_s: Floats, position_m: Floats, rules: Rules) -> Ints:
@@ -28,25 +32,44 @@ def without_jumps(time_s: Floats, position_m: Floats, rules: Rules) -> Ints:
     return rows
 
 
-def resample(time_s: Floats, position_m: Floats, rules: Rules) -> tuple[Ints, Floats]:
-    """Return the frames in which the vehicle is on the road, and its x, y and velocity in each.
+def breaks(time_s: Floats, position_m: Floats, rules: Rules) -> np.ndarray:
+    """Return which hops are not driven across: gaps, and the jumps that remain."""
+    hops_s, max_gap_s = np.diff(time_s), rules.max_gap_s
+    if max_gap_s is None:
+        usual_s = rules.usual_interval_s
+        own_s = np.sort(hops_s)[(len(hops_s) - 1) // 2] if len(hops_s) > 1 else usual_s
+        # The whole trace knows its rhythm better, unless this vehicle clearly has another.
+        usual_s = usual_s if usual_s / 2 <= own_s <= 2 * usual_s else own_s
+        max_gap_s = min(max(5 * usual_s, MIN_GAP_S), MAX_GAP_S)
+    return np.asarray((hops_s > max_gap_s) | _too_fast(time_s, position_m, rules))
 
-    A gap or a jump that remains ends the trip, and is not driven across.
-    """
-    broken = (np.diff(time_s) > rules.max_gap_s) | _too_fast(time_s, position_m, rules)
-    stretch = np.append(0, broken.cumsum())
+
+def legs_between(time_s: Floats, position_m: Floats, broken: np.ndarray, rules: Rules) -> Legs:
+    """Return a leg from each fix to the next, if a frame falls between them."""
     ticks = np.round((time_s - rules.start_s) / rules.step_s, 4)
-    first = np.ceil(ticks[np.append(True, broken)]).astype(np.int64)
-    counts = np.floor(ticks[np.append(broken, True)]).astype(np.int64) - first + 1
-    frames = np.repeat(first - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
-    here_m = np.column_stack([np.interp(frames, ticks, axis) for axis in position_m.T])
+    goes_on, first = np.append(~broken, False), np.ceil(ticks)
+    stop = np.minimum(np.append(first[1:], np.inf), np.where(goes_on, np.inf, np.floor(ticks) + 1))
+    rows = np.flatnonzero(stop > first)
+    ahead = rows + goes_on[rows]
+    span = np.where(goes_on[rows], ticks[ahead] - ticks[rows], 1)
+    legs = np.zeros(len(rows), LEG)
+    legs["frame"], legs["count"], legs["tick"] = first[rows], (stop - first)[rows], ticks[rows]
+    legs["x"], legs["y"] = position_m[rows].T
+    legs["dx"], legs["dy"] = (position_m[ahead] - position_m[rows]).T / span
 
     # Velocity looks back, as a beacon would. Only a stretch's first frame has to look ahead.
-    of_stretch = np.repeat(np.arange(stretch[-1] + 1), counts)
-    moves_mps = np.diff(here_m, axis=0) / rules.step_s * (np.diff(of_stretch) == 0)[:, None]
-    padded = np.vstack([np.zeros(2), moves_mps, np.zeros(2)])
-    is_first = np.diff(of_stretch, prepend=-1) > 0
-    return frames, np.hstack([here_m, padded[np.arange(len(frames)) + is_first]])
+    first_m, is_single = positions_m(legs, legs["frame"]), legs["count"] == 1
+    follows = np.diff(np.append(0, broken.cumsum())[rows], prepend=-1) == 0
+    from_last_m = first_m - np.roll(positions_m(legs, stops(legs) - 1), 1, axis=0)
+    from_last_m *= follows[:, None]
+    to_second_m = positions_m(legs, legs["frame"] + 1) - first_m
+    to_second_m[is_single] = np.roll(from_last_m, -1, axis=0)[is_single]
+    legs["vx"], legs["vy"] = np.where(follows, from_last_m.T, to_second_m.T) / rules.step_s
+
+    # A leg of one frame needs no slope, and takes less room without.
+    legs["x"][is_single], legs["y"][is_single] = first_m[is_single].T
+    legs[["tick", "dx", "dy"]][is_single] = 0
+    return legs
 
 
 def _too_fast(time_s: Floats, position_m: Floats, rules: Rules) -> np.ndarray:

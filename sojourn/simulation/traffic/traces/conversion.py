@@ -1,4 +1,4 @@
-"""Convert a trace to a file of frames, once and in bounded memory, and read that file."""
+"""Convert a trace to a file of legs, once and in bounded memory, and read that file."""
 
 import contextlib
 import json
@@ -18,28 +18,26 @@ from pyarrow import compute, parquet
 from sojourn.config.keys import TrafficSettings
 from sojourn.errors import InputError, RunFailedError
 from sojourn.numerics import Floats
-from sojourn.simulation.traffic import cache
-from sojourn.simulation.traffic.frames import (
-    NOBODY,
-    Frame,
-    Frames,
-    Projection,
-    Traffic,
-    trip_numbers,
-)
-from sojourn.simulation.traffic.traces import cleaning, fixes, table_reader
+from sojourn.simulation.traffic import cache, legs
+from sojourn.simulation.traffic.classes import Selection, nobody_left
+from sojourn.simulation.traffic.frames import Legs, Projection, Traffic, trip_numbers
+from sojourn.simulation.traffic.traces import cleaning, fixes, table_reader, units
 from sojourn.simulation.traffic.traces.fixes import BATCH_ROWS, Nature
 
 MAX_DAYS = 400
-MIN_GAP_S, MAX_GAP_S = 120.0, 1800.0  # a trip ends at five usual intervals, within these bounds
-_MOTION = ["x", "y", "vx", "vy"]
+_READING = {"columns", "time_unit", "length_unit", "frame_rate", "classes"}
+_COUNTS = ("rows", "repeated_rows", "zero_fixes", "jumps", "gaps", "vehicles_between_frames")
 
 
-def open_trace(kind: str, files: list[Path], settings: TrafficSettings, scratch: Path) -> Traffic:
+def open_trace(
+    kind: str, files: list[Path], contents: str, settings: TrafficSettings, scratch: Path
+) -> Traffic:
     """Return a trace's traffic from the cache, after converting it if it is not there."""
     source = Path(settings.source)
-    reading = repr([kind, settings.columns, kind == "fcd" and settings.duration])
-    name = cache.text_hash([reading, cache.files_hash(source, files)])
+    reading = settings.model_dump_json(
+        include=_READING | ({"duration"} if kind == "fcd" else set())
+    )
+    name = cache.text_hash([kind, reading, contents])
     target = cache.folder() / f"{name}.parquet"
     if cache.is_intact(target):
         with contextlib.suppress(OSError):  # the cache may be deleted at any time
@@ -52,73 +50,97 @@ def open_trace(kind: str, files: list[Path], settings: TrafficSettings, scratch:
     partial = target.with_suffix(f".{os.getpid()}.partial")
     try:
         with fixes.scratch_database(target.parent) as database:
-            nature = _read(database, kind, source, files, settings)
-            write_frames(database, nature, source, partial)
+            counts = Counter(dict.fromkeys(_COUNTS, 0))
+            nature = _read(database, kind, files, settings, counts)
+            write_frames(database, nature, source, counts, partial)
         cache.store(partial, target)
     except (OSError, duckdb.IOException) as error:
         raise InputError(f"Cannot convert {source} in {target.parent}: {error}") from None
+    except (MemoryError, duckdb.OutOfMemoryException):
+        raise RunFailedError(
+            f"There is too little memory to convert {source}. Raise the limit (ulimit -v)."
+        ) from None
     finally:
         partial.unlink(missing_ok=True)
     return read_frames(target)
 
 
 def _read(
-    database: duckdb.DuckDBPyConnection,
+    database: DuckDBPyConnection,
     kind: str,
-    source: Path,
     files: list[Path],
     settings: TrafficSettings,
+    counts: Counter[str],
 ) -> Nature:
-    if kind == "table":
-        return table_reader.read_tables(database, source, files, settings.columns)
-    if kind == "gpx":
+    source, selection = Path(settings.source), Selection(settings.classes)
+    if kind in ("table", "geojson"):
+        nature = table_reader.read_tables(database, files, settings, selection, counts)
+        rows = len(database.sql("FROM fixes LIMIT 1").fetchall())
+    elif kind == "gpx":
         found = (fix for file in files for fix in fixes.gpx(file, str(file.relative_to(source))))
         rows, nature = fixes.load_fixes(database, found), Nature(degrees=True, simulated=False)
     elif kind == "fcd":
-        rows = fixes.load_fixes(database, fixes.fcd_xml(source, settings.duration or math.inf))
-        nature = Nature(degrees=None, simulated=True)
+        found_in_fcd = fixes.fcd_xml(source, selection, settings.duration or math.inf)
+        rows, nature = fixes.load_fixes(database, found_in_fcd), Nature(None, simulated=True)
     else:
         rows = fixes.load_fixes(database, fixes.ns2(source))
         nature = Nature(degrees=False, simulated=True, continuous=True)
+    counts.update(dict(sorted(selection.left_out.items())))
     if not rows:
-        raise InputError(f"{source} holds no vehicle's position.")
+        raise nobody_left(source, counts) or InputError(f"{source} holds no vehicle's position.")
     return nature
 
 
-def write_frames(database: DuckDBPyConnection, nature: Nature, source: Path, target: Path) -> None:
+def write_frames(
+    database: DuckDBPyConnection, nature: Nature, source: Path, counts: Counter[str], target: Path
+) -> None:
     if database.sql("FROM fixes WHERE NOT coalesce(isfinite(t + x + y), false) LIMIT 1").fetchall():
         raise InputError(f"{source} has a time or a position that is not a finite number.")
     projection = _projection(database, nature, source)
+    _check_units(database, nature, projection, source)
     rules = _rules(database, nature, source)
-    counts = Counter(rows=0, repeated_rows=0, zero_fixes=0, jumps=0)
+    elsewhere = 0
 
     def batches() -> Iterator[pa.RecordBatch]:
+        nonlocal elsewhere
         for name, rows in _by_vehicle(database.cursor()):
             real = rows[:, 1:].any(axis=1) | nature.simulated | (projection is None)
             counts.update(rows=len(rows), zero_fixes=int((~real).sum()))
-            rows = rows[real]
-            fresh = np.diff(rows[:, 0], prepend=-math.inf) > 1e-6
-            time_s, position = rows[fresh, 0], rows[fresh, 1:]
+            time_s, position = rows[real, 0], rows[real, 1:]
             position_m = projection.to_metres(position) if projection else position
+            fresh = np.diff(time_s, prepend=-math.inf) > 1e-6
+            hops_m = np.hypot(*np.diff(position_m, axis=0).T)
+            elsewhere += int((hops_m[~fresh[1:]] > cleaning.MAX_SPEED_MPS).sum())
+            time_s, position_m = time_s[fresh], position_m[fresh]
             kept = cleaning.without_jumps(time_s, position_m, rules)
             counts.update(repeated_rows=int((~fresh).sum()), jumps=len(time_s) - len(kept))
             if len(kept):
-                frames, motion = cleaning.resample(time_s[kept], position_m[kept], rules)
-                trips = np.repeat(trip_numbers([name]), len(frames))
-                yield pa.record_batch([frames, trips, *motion.T], ["frame", "trip", *_MOTION])
+                broken = cleaning.breaks(time_s[kept], position_m[kept], rules)
+                found = cleaning.legs_between(time_s[kept], position_m[kept], broken, rules)
+                found["trip"] = trip_numbers([name])
+                counts.update(gaps=int(broken.sum()), vehicles_between_frames=int(not len(found)))
+                yield pa.record_batch({field: found[field] for field in legs.FIELDS})
 
-    samples = fixes.load(database, "samples", batches())
-    if not samples or counts["jumps"] > counts["rows"] / 2:
+    if not fixes.load(database, "legs", batches()) or counts["jumps"] > counts["rows"] / 2:
         raise InputError(
             f"Of the {counts['rows']} fixes in {source}, {counts['zero_fixes']} lie at 0,0 and "
-            f"{counts['jumps']} need over {cleaning.MAX_SPEED_MPS:g} m/s. Are its numeric times "
-            "seconds, and is there a column that names the vehicle?"
+            f"{counts['jumps']} need over {cleaning.MAX_SPEED_MPS:g} m/s. Are its units right "
+            "(traffic.time-unit, traffic.length-unit), and does a column name the vehicle?"
         )
+    if elsewhere > max(2, counts["rows"] / 4):
+        raise InputError(
+            f"In {source}, {elsewhere} fixes put a vehicle in two places at once. If it holds "
+            "several recordings that use the same ids, give one of them."
+        )
+    start, stop = database.sql("SELECT min(frame), max(frame + count) FROM legs").fetchall()[0]
     label = {"step_s": rules.step_s, "counts": counts, "proj": projection and projection.proj}
-    reader = database.sql("FROM samples ORDER BY frame, trip").to_arrow_reader(BATCH_ROWS)
-    schema = reader.schema.with_metadata({"sojourn": json.dumps(label)})
+    reader = database.sql("FROM legs ORDER BY frame, trip").to_arrow_reader(BATCH_ROWS)
+    metadata = {"sojourn": json.dumps(label | {"start": start, "stop": stop})}
     with parquet.ParquetWriter(
-        target, schema, use_dictionary=["frame", "trip"], write_page_checksum=True
+        target,
+        reader.schema.with_metadata(metadata),
+        use_dictionary=["frame", "count", "trip", "tick", "dx", "dy"],
+        write_page_checksum=True,
     ) as writer:
         for batch in reader:
             writer.write_batch(batch)
@@ -128,32 +150,34 @@ def read_frames(path: Path) -> Traffic:
     file = parquet.ParquetFile(path, pre_buffer=False, page_checksum_verification=True)
     label = json.loads(file.schema_arrow.metadata[b"sojourn"])
     projection = Projection(label["proj"]) if label["proj"] else None
+
+    def stored() -> Iterator[Legs]:
+        for batch in _batches(file, path):
+            found = np.empty(len(batch), legs.LEG)
+            for field in legs.FIELDS:
+                found[field] = batch[field].to_numpy()
+            yield found
+
+    start, step_s = label["start"], label["step_s"]
     return Traffic(
-        _frames(_batches(file, path)),
-        label["step_s"],
+        legs.to_frames(stored(), start, step_s),
+        step_s,
         projection=lambda: projection,
         counts=label["counts"],
+        legs=stored,
+        frame_range=range(start, label["stop"]),
     )
 
 
 def _batches(file: parquet.ParquetFile, path: Path) -> Iterator[pa.RecordBatch]:
     try:
         for group in range(file.num_row_groups):
-            yield from file.read_row_group(group).to_batches()
+            yield from file.read_row_group(group, use_threads=False).to_batches(legs.BATCH_LEGS)
     except (OSError, pa.ArrowException):
         raise RunFailedError(
             f"{path}, the trace's cache, was damaged while it was in use. "
             "The next run makes it again, also when it resumes this one."
         ) from None
-
-
-def _frames(batches: Iterator[pa.RecordBatch]) -> Frames:
-    upcoming = None
-    for rows in _runs(batches, "frame"):
-        index = rows["frame"][0].as_py()
-        yield from (NOBODY for _ in range(0 if upcoming is None else index - upcoming))
-        motion, upcoming = np.column_stack([rows[name] for name in _MOTION]), index + 1
-        yield Frame(rows["trip"].to_numpy(), motion[:, :2], motion[:, 2:])
 
 
 def _by_vehicle(database: DuckDBPyConnection) -> Iterator[tuple[str, Floats]]:
@@ -199,11 +223,29 @@ def _projection(database: DuckDBPyConnection, nature: Nature, source: Path) -> P
     return Projection.around(*middle) if nature.degrees or is_tiny else None
 
 
+def _check_units(
+    database: DuckDBPyConnection, nature: Nature, projection: Projection | None, source: Path
+) -> None:
+    length_unit = None if nature.degrees is not None else "deg" if projection else "m"
+    if nature.simulated or not (nature.assumed_time_unit or length_unit):
+        return
+    sample = database.sql(
+        "SELECT dense_rank() OVER (ORDER BY id) vehicle, t, arg_min(x, nth) x, arg_min(y, nth) y "
+        "FROM (FROM fixes WHERE x != 0 OR y != 0 ORDER BY nth LIMIT 200_000) "
+        "GROUP BY id, t ORDER BY id, t"
+    ).to_arrow_table()
+    vehicles, time_s, *position = (column.to_numpy() for column in sample.columns)
+    position_m = np.column_stack(position)
+    position_m = projection.to_metres(position_m) if projection else position_m
+    units.check_speeds(source, vehicles, time_s, position_m, nature.assumed_time_unit, length_unit)
+
+
 def _rules(database: DuckDBPyConnection, nature: Nature, source: Path) -> cleaning.Rules:
     start_s, end_s = database.sql("SELECT min(t), max(t) FROM fixes").fetchall()[0]
     if end_s - start_s > MAX_DAYS * 86400:
         raise InputError(
-            f"{source} runs from time {start_s:.0f} to {end_s:.0f}; the limit is {MAX_DAYS} days."
+            f"{source} runs from time {start_s:.0f} to {end_s:.0f}; the limit is {MAX_DAYS} days. "
+            "Give a part of it, or traffic.time-unit if its times are not seconds."
         )
     if nature.continuous:
         return cleaning.Rules(start_s, 1.0, math.inf, math.inf)
@@ -215,6 +257,4 @@ def _rules(database: DuckDBPyConnection, nature: Nature, source: Path) -> cleani
         "SELECT t - lag(t) OVER (PARTITION BY id ORDER BY t) gap FROM (FROM fixes WHERE nth < 1e6)"
     )
     usual_s = database.sql(f"SELECT median(gap) FROM ({gaps}) WHERE gap > 0").fetchall()[0][0] or 0
-    return cleaning.Rules(
-        start_s, 1.0, min(max(5 * usual_s, MIN_GAP_S), MAX_GAP_S), cleaning.MAX_SPEED_MPS
-    )
+    return cleaning.Rules(start_s, 1.0, None, cleaning.MAX_SPEED_MPS, usual_s)

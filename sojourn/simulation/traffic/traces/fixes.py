@@ -20,12 +20,14 @@ import pyarrow as pa
 from sumolib.miscutils import parseTime
 
 from sojourn.errors import InputError
+from sojourn.simulation.traffic.classes import CONTAINER, PERSON, Selection
 
 MEMORY = "384MB"  # past this, DuckDB works on disk
 BATCH_ROWS = 100_000
 
 Fix = tuple[str, float, float, float]
 
+_NO_VEHICLES = {"person": PERSON, "container": CONTAINER}
 _NS2_PLACE = re.compile(r"\$node_\((\d+)\)\s+set\s+([XY])_\s+([^\s\"]+)")
 _NS2_MOVE = re.compile(
     r"\$ns_\s+at\s+(\S+)\s+\"\s*\$node_\((\d+)\)\s+setdest\s+(\S+)\s+(\S+)\s+([^\s\"]+)\s*\""
@@ -39,6 +41,7 @@ class Nature:
     degrees: bool | None  # None where only the values can tell
     simulated: bool  # then every position is true, and a missing step means absence
     continuous: bool = False  # then vehicles move straight between fixes, however far apart
+    assumed_time_unit: str | None = None  # where nothing states one
 
 
 @contextlib.contextmanager
@@ -80,16 +83,26 @@ def load_fixes(database: duckdb.DuckDBPyConnection, fixes: Iterable[Fix]) -> int
     return rows
 
 
-def fcd_xml(path: Path, duration_s: float = math.inf) -> Iterator[Fix]:
+def fcd_xml(path: Path, selection: Selection, duration_s: float = math.inf) -> Iterator[Fix]:
+    """Yield the fixes of SUMO's floating car data, or of another output that has x and y."""
     fixes: list[Fix] = []
     time_s, first_s = math.nan, math.inf
+    kept: dict[str, bool] = {}  # for each type
+    others: set[tuple[str, str]] = set()
 
     def start(tag: str, attributes: dict[str, str]) -> None:
         nonlocal time_s
-        if tag == "vehicle":
-            fixes.append((attributes["id"], time_s, float(attributes["x"]), float(attributes["y"])))
-        elif tag == "timestep":
-            time_s = float(parseTime(attributes["time"]))
+        if tag == "vehicle" or tag in _NO_VEHICLES:
+            name, label = attributes["id"], _NO_VEHICLES.get(tag) or attributes.get("type", "")
+            if label not in kept:
+                kept[label] = selection.keeps(label)
+            if kept[label]:
+                fixes.append((name, time_s, float(attributes["x"]), float(attributes["y"])))
+            elif (tag, name) not in others:
+                others.add((tag, name))
+                selection.leave_out(label)
+        elif tag in ("timestep", "data"):
+            time_s = float(parseTime(attributes["time" if tag == "timestep" else "timestep"]))
 
     parser = expat.ParserCreate()
     parser.StartElementHandler = start
@@ -102,7 +115,7 @@ def fcd_xml(path: Path, duration_s: float = math.inf) -> Iterator[Fix]:
                 yield from fixes
                 fixes.clear()
                 if not block:
-                    return
+                    break
     except (expat.ExpatError, OSError) as error:
         raise InputError(f"{path} is cut short or damaged: {error}.") from None
     except (KeyError, ValueError, TypeError) as error:
@@ -110,6 +123,7 @@ def fcd_xml(path: Path, duration_s: float = math.inf) -> Iterator[Fix]:
         raise InputError(
             f"{path}, line {line}, lacks a usable id, time, x or y: {error}."
         ) from None
+    selection.check(path, kept.keys() - _NO_VEHICLES.values(), from_sumo=True)
 
 
 def gpx(path: Path, name: str) -> Iterator[Fix]:
