@@ -56,6 +56,7 @@ if __name__ == "__main__":
         overhead_s = (
             np.mean([float(t["end_s"]) - float(t["start_s"]) for t in turns]) - compute_s
         ) / 2
+        config = settings.load(config, {"fleet.step-ms": 0})  # the samples bear all of a step
         workload = load_workload(config)
         measured = {
             "radio.overhead-s": overhead_s,

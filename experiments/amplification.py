@@ -11,12 +11,13 @@ from unittest import mock
 import numpy as np
 
 from sojourn import simulate
+from sojourn.config.settings import IDEAL_WORLD
 from sojourn.scheduler import Offer
 
 EXPONENTS, SEEDS = (0.0, 0.15, 0.3, 0.5), (101, 102)
 OPEN = {"privacy.enabled": False, "secure-aggregation.enabled": False}
 SHARED = {"task.name": "fashion-mnist", "traffic.source": "highway", "scheduler.name": "greedy"}
-SHARED |= {"strategy.recipe": "paper", "evaluate-on": "validation"}
+SHARED |= IDEAL_WORLD | {"strategy.recipe": "paper", "evaluate-on": "validation"}
 SETTINGS = {"open": OPEN, "private": {}}
 
 

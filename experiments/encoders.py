@@ -17,7 +17,7 @@ from sojourn.lab import evaluation
 from sojourn.scheduler.policies.learned import Learned, load_actor
 
 WORLD = {"task.name": "fashion-mnist", "traffic.source": "parked", "privacy.enabled": False}
-WORLD |= {"strategy.recipe": "paper"}
+WORLD |= settings.IDEAL_WORLD | {"strategy.recipe": "paper"}
 
 if __name__ == "__main__":
     logging.getLogger("flwr").setLevel(logging.ERROR)

@@ -31,7 +31,7 @@ from sojourn.report.comparison_page import interval
 STORED = Path(__file__).parent / "headline"
 TARGET, SEEDS, TUNING_SEEDS = 0.75, (0, 1, 2), (100, 101)
 FINAL_AT_S, GIVE_UP_S = 240, 400
-WORLD = {
+WORLD = settings.IDEAL_WORLD | {
     "task.name": "fashion-mnist",
     "task.dirichlet-alpha": 0.1,
     "traffic.source": "highway",

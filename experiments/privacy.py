@@ -13,6 +13,7 @@ import numpy as np
 from flwr.app import Message
 
 from sojourn import simulate
+from sojourn.config.settings import IDEAL_WORLD
 from sojourn.strategies import AVFL
 
 SEEDS, EPSILONS = (0, 1, 2), (1, 3, 8)
@@ -34,7 +35,7 @@ class HalfDriveOff(AVFL):
 
 def run(settings: dict) -> tuple[float, set]:
     """The final accuracy in percent, and who delivered in which round."""
-    settings = settings | {"strategy.recipe": "paper"}
+    settings = IDEAL_WORLD | settings | {"strategy.recipe": "paper"}
     with tempfile.TemporaryDirectory() as out:
         accuracy = simulate(settings | {"out": out, "evaluate-every": 0, "report": False}).accuracy
         attempts = csv.DictReader(Path(out, "attempts.csv").read_text().splitlines())

@@ -223,7 +223,7 @@ def scale():
 
 def uploads():
     world = OPEN | {"traffic.source": "highway", "task.name": "fashion-mnist", "rounds": 5}
-    world |= {"strategy.recipe": "paper", "round.growth": "constant"}
+    world |= settings.IDEAL_WORLD | {"strategy.recipe": "paper", "round.growth": "constant"}
     noma = {"radio.access": "noma"}
     radios = {
         "OFDMA": {},

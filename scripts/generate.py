@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sojourn.config import Config, flower_app, recipes, settings
+from sojourn.config import Config, flower_app, radios, recipes, settings
 
 ROOT = Path(__file__).parent.parent
 TABLE_HEAD = "| Key | Default | Meaning |\n|---|---|---|\n"
@@ -10,7 +10,8 @@ DEPENDENT_HEAD = """
 ## Defaults that depend on others
 
 The starred defaults above are the `paper` recipe's. Where a column here applies and has a value,
-that is the default.
+that is the default. Those with † are the default radio's, and follow
+[`radio.preset`](world.md#radios).
 
 | Key | `tuned` recipe | `tuned`, under DP | `task.name=radio` |
 |---|---|---|---|
@@ -22,7 +23,7 @@ def generated() -> dict[str, str]:
     rows = []
     for key, value in (settings.dump(Config()) | {"fleet.size": settings.AUTO}).items():
         shown = f"`{str(value).lower()}`" if value != "" else ""
-        starred = "*" if key in recipes.KEYS else ""
+        starred = "*" * (key in recipes.KEYS) + "†" * (key in radios.KEYS)
         meaning = " ".join(settings.FIELDS[key].description.split())
         rows.append(f"| `{key}` | {shown}{starred} | {meaning} |\n")
     rows.append(DEPENDENT_HEAD)

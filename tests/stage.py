@@ -24,6 +24,7 @@ QUICK = OPEN | {
 # One unit at the origin, and a channel that depends on distance alone.
 CALM = {
     "roadside.positions": "0,0",
+    "radio.preset": "ideal",
     "radio.channel": "mr-vfl",
     "radio.shadowing": False,
     "radio.fading": False,
@@ -32,6 +33,7 @@ CALM = {
     "radio.vehicle-max-dbm": 23,
     "fleet.sample-sigma": 0,
     "fleet.sample-ms": 10,
+    "fleet.step-ms": 0,
 }
 
 

@@ -23,8 +23,8 @@ def test_set_takes_bare_strings():
         ("epochs", 1, "Did you mean 'train.epochs'"),
         ("rounds", "0", "rounds cannot be '0'"),
         ("round.deadline", "nan", "round.deadline cannot be"),
-        ("task.partition", "even", "'dirichlet' or 'iid'"),
-        ("radio.vehicle-min-mhz", 99, "above radio.vehicle-max-mhz"),
+        ("task.partition", "even", "'dirichlet', 'iid' or 'road'"),
+        ("radio.preset", "lte", "'nr-v2x', '802.11p'"),
     ],
 )
 def test_a_wrong_setting_is_named(key, value, message):

@@ -80,9 +80,9 @@ class FleetSettings(Section):
     size: int = Field(default=100, ge=1, le=1_000_000)
     """The fleet has this many vehicles that hold data. Auto is 100, or as many as your own task
     has."""
-    sample_ms: float = Field(default=7.0, gt=0)
+    sample_ms: float = Field(default=0.5, gt=0)
     """The median vehicle needs this many milliseconds to train LeNet on one sample."""
-    step_ms: float = Field(default=0.0, ge=0)
+    step_ms: float = Field(default=9.0, ge=0)
     """The median vehicle needs this many milliseconds for each step, beside its samples' time."""
     flops: Annotated[Literal["training", "forward"], AnyCase] = "training"
     """A sample's time is LeNet's, scaled by the model's FLOPs for `training`, or for its `forward`
@@ -90,7 +90,7 @@ class FleetSettings(Section):
     compute_w: float = Field(default=10.0, ge=0)
     """A vehicle draws this many watts while it trains."""
     private_slowdown: float = Field(default=2.0, ge=1)
-    """A DP-SGD step takes this many times as long as a plain step."""
+    """Under DP-SGD, a sample takes this many times as long."""
     assumed_examples: int = Field(default=600, ge=1)
     """When `MobileGrid` runs your own Flower app, a node whose replies do not give its data size is
     timed as if it had this many examples."""
@@ -99,7 +99,7 @@ class FleetSettings(Section):
     simulation, auto is the fleet's mean with noise added, or with `privacy.seeded` each vehicle's
     true number."""
     sample_sigma: float = Field(default=0.8, ge=0, le=5)
-    """The time for one sample varies from vehicle to vehicle, log-normally with this σ."""
+    """The time for a step varies from vehicle to vehicle, log-normally with this σ."""
 
 
 class TrafficSettings(Section):
@@ -156,23 +156,42 @@ class RoadsideSettings(Section):
 
 
 class RadioSettings(Section):
+    preset: Annotated[Literal["nr-v2x", "802.11p", "cellular", "ideal"], AnyCase] = "nr-v2x"
+    """The other keys take their defaults from [this radio](world.md#radios): `nr-v2x`, `802.11p`,
+    `cellular`, or an `ideal` one that reaches Shannon's capacity."""
     channel: Annotated[str, NameInAnyCase] = "umi"
-    """The path loss model is `umi`, the street canyon of 3GPP TR 38.901; `mr-vfl`, from Table I of
-    the MR-VFL paper; or your own as `module:Class`."""
+    """The path loss model is `umi`, the street canyon of 3GPP TR 38.901; `highway`, from TR 37.885;
+    `mr-vfl`, from Table I of the MR-VFL paper; or your own as `module:Class`. Auto is `highway` on
+    the traffic of that name, unless the preset says otherwise."""
     carrier_ghz: float = Field(default=5.9, ge=0.5, le=100)
     """The carrier has this frequency, in GHz."""
-    bandwidth_mhz: float = Field(default=50.0, gt=0)
+    bandwidth_mhz: float = Field(default=20.0, gt=0)
     """Each RSU has a band of this many MHz, which uploads and downloads share."""
-    unit_dbm: float = Field(default=30.0, ge=-50, le=100)
+    unit_dbm: float = Field(default=23.0, ge=-50, le=100)
     """An RSU transmits with this power, in dBm."""
-    vehicle_min_mhz: float = Field(default=10.0, gt=0)
+    vehicle_min_mhz: float = Field(default=20.0, gt=0)
     """Each vehicle's radio has a random bandwidth of at least this many MHz."""
-    vehicle_max_mhz: float = Field(default=30.0, gt=0)
+    vehicle_max_mhz: float = Field(default=20.0, gt=0)
     """Each vehicle's radio has a random bandwidth of at most this many MHz."""
     vehicle_min_dbm: float = Field(default=23.0, ge=-50, le=100)
     """Each vehicle's radio has a random transmit power of at least this many dBm."""
-    vehicle_max_dbm: float = Field(default=30.0, ge=-50, le=100)
+    vehicle_max_dbm: float = Field(default=23.0, ge=-50, le=100)
     """Each vehicle's radio has a random transmit power of at most this many dBm."""
+    unit_dbi: float = Field(default=3.0, ge=-50, le=50)
+    """An RSU's antenna has this gain, in dBi."""
+    vehicle_dbi: float = Field(default=3.0, ge=-50, le=50)
+    """A vehicle's antenna has this gain, in dBi."""
+    noise_figure_db: float = Field(default=9.0, ge=0, le=50)
+    """Each receiver adds this many dB to the thermal noise."""
+    rate: Annotated[Literal["bounded", "shannon", "802.11p"], AnyCase] = "bounded"
+    """A link's rate is Shannon's capacity `bounded` by the next three keys, the whole of it
+    (`shannon`), or one of the eight rates of `802.11p`."""
+    attenuation: float = Field(default=0.6, gt=0, le=1)
+    """The bounded rate is this share of Shannon's capacity."""
+    max_bits_per_hz: float = Field(default=4.4, ge=0.1)
+    """The bounded rate is at most this many bit/s/Hz."""
+    min_snr_db: float = Field(default=-10.0, ge=-50, le=50)
+    """The bounded rate is zero below this SINR, in dB."""
     shadowing: bool = True
     """If true, links suffer shadowing and blocked lines of sight, which are fixed to places on the
     map."""
@@ -196,10 +215,7 @@ class RadioSettings(Section):
     empty, a heuristic does."""
 
     @model_validator(mode="after")
-    def _ranges_are_ordered(self) -> Self:
-        for unit in ("mhz", "dbm"):
-            if getattr(self, f"vehicle_min_{unit}") > getattr(self, f"vehicle_max_{unit}"):
-                raise ValueError(f"radio.vehicle-min-{unit} is above radio.vehicle-max-{unit}")
+    def _policy_has_a_use(self) -> Self:
         if self.policy and self.access != "noma":
             raise ValueError("radio.policy needs radio.access=noma")
         return self

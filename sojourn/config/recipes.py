@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from sojourn.config import radios
 from sojourn.config.keys import Config
 from sojourn.config.registry import BUILT_IN
+from sojourn.errors import InputError
 
 RADIO_TASK = "radio"
 DATA_SETS = tuple(BUILT_IN["task.name"])
@@ -31,6 +33,7 @@ RADIO: dict[str, Any] = {
     "traffic.source": "highway",
     "roadside.units": 5,
     "roadside.radius-m": 200.0,
+    "radio.preset": "ideal",
     "radio.bandwidth-mhz": 10.0,
     "round.vehicles": 256,  # every RSU
     "round.growth": "constant",
@@ -47,11 +50,16 @@ KEYS = tuple(dict.fromkeys(key for recipe in ALL for key in recipe))
 def implied(config: Config) -> dict[str, Any]:
     """Return the defaults that these settings imply, by dotted key."""
     if config.task.name == RADIO_TASK:
+        if config.is_given(radios.PRESET) and config.radio.preset != "ideal":
+            raise InputError(
+                "The radio task has the FedHeRM paper's radio. Leave radio.preset out."
+            )
         placed = config.roadside.positions or config.roadside.table
-        return RADIO | ({"roadside.units": 1} if placed else {})
+        return radios.implied(config, "ideal") | RADIO | ({"roadside.units": 1} if placed else {})
+    radio = radios.implied(config, config.radio.preset)
     if recipe(config) == "paper":
-        return {}
-    return TUNED_PRIVATE if config.privacy.enabled else TUNED
+        return radio
+    return radio | (TUNED_PRIVATE if config.privacy.enabled else TUNED)
 
 
 def recipe(config: Config) -> str:

@@ -12,7 +12,7 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from sojourn.config import recipes, registry
+from sojourn.config import radios, recipes, registry
 from sojourn.config.keys import Config, Section
 from sojourn.config.plugins import anchor, is_reference
 from sojourn.errors import InputError
@@ -29,6 +29,13 @@ PATH_KEYS = (
     *("out", "task.name", "task.path", "traffic.source", "roadside.table", "radio.policy"),
     *("edge.warm-start", "scheduler.policy", "scheduler.predictor-weights"),
 )
+# The default world of formats 1 to 3, in which the papers' experiments also run.
+IDEAL_WORLD: dict[str, Scalar] = {
+    radios.PRESET: "ideal",
+    "fleet.sample-ms": 7.0,
+    "fleet.step-ms": 0.0,
+    "fleet.flops": "forward",
+}
 # These change nothing that a run computes: it may resume with others, and compares as the same.
 INCIDENTAL_KEYS = ("out", "workers", "checkpoint-every-s", "report", "tensorboard")
 
@@ -52,7 +59,10 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
         values = read_file(Path(settings))
     else:
         values = flatten(settings or {})
-    values |= flatten(overrides or {})
+    changes = flatten(overrides or {})
+    if radios.PRESET in values and changes.get(radios.PRESET) not in (None, values[radios.PRESET]):
+        values = radios.without_preset(values, load(values))
+    values |= changes
     for key in values:
         if key not in FIELDS:
             raise InputError(f"There is no setting {key!r}. Did you mean {_nearest_key(key)!r}?")
@@ -64,9 +74,11 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
     try:
         implied = recipes.implied(Config.model_validate(nest(chosen)))
         implied = {key: value for key, value in implied.items() if key not in chosen}
-        return Config.model_validate(nest(implied | chosen), context=implied)
+        config = Config.model_validate(nest(implied | chosen), context=implied)
     except ValidationError as error:
         raise InputError(_explain(error)) from None
+    radios.check(config)
+    return config
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -122,7 +134,7 @@ def _migrated(values: dict[str, Any], stored_format: int) -> dict[str, Any]:
     if stored_format <= 2 and values.get("privacy.enabled", True):
         earlier["privacy.seeded"] = True
     if stored_format <= 3:
-        earlier |= {"fleet.step-ms": 0.0, "fleet.flops": "forward", "traffic.classes": "all"}
+        earlier |= IDEAL_WORLD | {"traffic.classes": "all"}
         if str(values.get("task.name", "")).lower().endswith(".npz"):
             earlier["task.standardise"] = False
     return values | {key: value for key, value in earlier.items() if values.get(key, AUTO) == AUTO}
@@ -156,7 +168,7 @@ def given(config: Config) -> dict[str, Any]:
 
 def defaults() -> dict[str, Scalar]:
     """Return every key's default for a Flower app, with `auto` where it depends on other keys."""
-    return dump(Config()) | dict.fromkeys(("fleet.size", *recipes.KEYS), AUTO)
+    return dump(Config()) | dict.fromkeys(("fleet.size", *recipes.KEYS, *radios.KEYS), AUTO)
 
 
 @contextlib.contextmanager

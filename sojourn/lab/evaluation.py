@@ -11,6 +11,7 @@ from sojourn.client.supervised import Supervised
 from sojourn.config import Config, settings
 from sojourn.errors import RunFailedError
 from sojourn.lab.dry_run import DryRun, RoundRecord, TaskCost
+from sojourn.lab.worlds import slowed
 from sojourn.protocol.fleet import Beacons
 from sojourn.scheduler import Offer, Plan, Scheduler
 from sojourn.scheduler.factory import build_scheduler, is_service
@@ -20,6 +21,7 @@ from sojourn.scheduler.policies.clairvoyant import shortest_round_s
 from sojourn.scheduler.prediction.predictor import Tracks
 from sojourn.scheduler.prediction.wdr import LearnedPredictor
 from sojourn.server.factory import with_deadline
+from sojourn.simulation.drives import Past
 
 CLAIRVOYANT = "clairvoyant"
 YARDSTICKS = ("planner", CLAIRVOYANT)
@@ -104,7 +106,8 @@ def clairvoyant(config: Config, cost: TaskCost) -> Figures:
 
 def worlds(config: Config, seeds: int) -> Iterator[tuple[Config, TaskCost]]:
     for seed in range(config.seed, config.seed + seeds):
-        workload = Supervised(settings.load(config, {"seed": seed}))
+        seeded = settings.load(config, {"seed": seed})
+        workload = Supervised(seeded, history=Past(seeded))
         yield with_deadline(workload.config, workload), TaskCost.of(workload)
 
 
@@ -147,12 +150,12 @@ def _steps_per_s(figures: Figures) -> float:
 
 def stressed(config: Config, stress: str, shift: float) -> Config:
     """Apply one of the paper's stresses: faster traffic, a narrower band, or slower computers."""
-    changes: Mapping[str, Any] = {
+    changes: dict[str, Mapping[str, Any]] = {
         "mobility": {"traffic.tempo": config.traffic.tempo * (1 + shift)},
         "connectivity": {
             "radio.bandwidth-mhz": config.radio.bandwidth_mhz * (1 - shift),
             "radio.packet-loss": 1 - (1 - config.radio.packet_loss) * (1 - shift),
         },
-        "resources": {"fleet.sample-ms": config.fleet.sample_ms / (1 - shift)},
-    }[stress]
-    return settings.load(config, changes)
+        "resources": slowed(config, 1 / (1 - shift)),
+    }
+    return settings.load(config, changes[stress])

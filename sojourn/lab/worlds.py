@@ -22,6 +22,12 @@ def vary_road(base: Config, random: np.random.Generator) -> dict[str, settings.S
     return changes | {"traffic.tempo": base.traffic.tempo * float(random.choice([1, 1, 1.25]))}
 
 
+def slowed(base: Config, factor: float) -> dict[str, settings.Scalar]:
+    """Return the settings under which every step takes this many times as long."""
+    fleet = base.fleet
+    return {"fleet.sample-ms": factor * fleet.sample_ms, "fleet.step-ms": factor * fleet.step_ms}
+
+
 def draw(base: Config, random: np.random.Generator) -> tuple[Config, TaskCost]:
     def around(value: float, factor: float) -> float:
         return value * math.exp(random.uniform(-1, 1) * math.log(factor))
@@ -31,18 +37,20 @@ def draw(base: Config, random: np.random.Generator) -> tuple[Config, TaskCost]:
         "round.vehicles": cohort,
         "round.first-vehicles": settings.AUTO,
         "round.deadline": around(base.round.deadline or LONGEST_S, 1.5),
-        "fleet.sample-ms": around(base.fleet.sample_ms, 2),
     }
+    changes |= slowed(base, around(1, 2))
     config = settings.load(base, changes)
     count, train = config.fleet.size, config.train
     sizes = np.ceil(around(250, 3) * random.gamma(shape := around(3, 3), 1 / shape, count) + 10)
     private = random.random() < 0.3  # then all take as many steps, and budgets run out
     epoch_steps = np.ceil((np.full(count, sizes.mean()) if private else sizes) / train.batch_size)
     full_steps = (train.epochs * epoch_steps).astype(np.int64)
+    relative_cost = around(2, 10) * (0.4 if private else 1)  # from a fifth of LeNet to a CNN
+    fixed_samples = config.fleet.step_ms / config.fleet.sample_ms
     updates = math.ceil(1.1 * config.rounds * cohort / count)
     return config, TaskCost(
         examples=sizes.astype(np.int64),
-        step_samples=sizes / epoch_steps * (0.4 if private else 1),
+        step_samples=sizes / epoch_steps * relative_cost + fixed_samples,
         full_steps=full_steps,
         quality=random.beta(5, 2, count),
         model_bytes=round(around(200_000, 8)),

@@ -1,6 +1,8 @@
 """The cells, and the channel gain in them: path loss, shadowing and fading (MR-VFL, Eq. 7).
 
-The default follows the urban micro street canyon of 3GPP TR 38.901 (Tables 7.4.1-1, 7.4.2-1).
+Streets follow the urban micro street canyon of 3GPP TR 38.901 (Tables 7.4.1-1, 7.4.2-1), and the
+highway follows TR 37.885 (Tables 6.2-1, 6.2.1-1).
+
 A gain depends only on the seed, the place, the trip and the time, so every strategy meets the
 same channel, whichever vehicles it schedules.
 """
@@ -19,7 +21,7 @@ from sojourn.numerics import Floats, Ints, stream
 NOISE_W_PER_HZ = 10 ** ((-174 - 30) / 10)
 UNIT_HEIGHT_M, VEHICLE_HEIGHT_M = 10.0, 1.5
 MIN_DISTANCE_M = 10.0  # the model is not fitted for less
-CLEAR_SHADOW_DB, BLOCKED_SHADOW_DB = 4.0, 7.82
+HIGHWAY_RISE_M = 5.0 - 1.6  # from a car's roof to a unit's antenna
 SHADOW_SCALE_M, SIGHT_SCALE_M = 13.0, 50.0
 RICE_FACTOR = 10 ** (9 / 10)
 WAVES = 16
@@ -65,6 +67,16 @@ def umi_path_loss_db(distance_m: Floats, carrier_ghz: float = 5.9) -> tuple[Floa
     return clear, np.maximum(clear, 22.4 + 35.3 * log_range + 21.3 * log_carrier)
 
 
+def highway_path_loss_db(distance_m: Floats, carrier_ghz: float = 5.9) -> tuple[Floats, Floats]:
+    """Return the loss with a clear line of sight, and the median loss with a vehicle in the way.
+
+    The blockage is that of a link with one antenna above the blocker.
+    """
+    log_range = np.log10(np.hypot(distance_m, HIGHWAY_RISE_M))
+    clear = 32.4 + 20 * log_range + 20 * math.log10(carrier_ghz)
+    return clear, clear + 5 + np.maximum(0, 15 * log_range - 41)
+
+
 def paper_path_loss_db(distance_m: Floats) -> Floats:
     """Return the loss of MR-VFL's Table I, which is 40 dB at one metre with an exponent of 4."""
     return np.asarray(40 + 40 * np.log10(distance_m))
@@ -73,6 +85,25 @@ def paper_path_loss_db(distance_m: Floats) -> Floats:
 def sight_probability(distance_m: Floats) -> Floats:
     near = 18 / np.maximum(distance_m, 18)
     return near + np.exp(-distance_m / 36) * (1 - near)
+
+
+def highway_sight_probability(distance_m: Floats) -> Floats:
+    near = 2.1013e-6 * distance_m**2 - 0.002 * distance_m + 1.0193
+    return np.clip(np.where(distance_m <= 475, near, 0.54 - 0.001 * (distance_m - 475)), 0, 1)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """How often a line of sight is clear, and the standard deviations of the losses."""
+
+    sight_probability: Callable[[Floats], Floats]
+    clear_shadow_db: float
+    blocked_shadow_db: float
+    blockage_db: float = 0.0  # of what a vehicle in the way adds to the clear loss
+
+
+STREETS = Surroundings(sight_probability, 4.0, 7.82)
+HIGHWAY = Surroundings(highway_sight_probability, 3.0, 3.0, blockage_db=4.0)
 
 
 def uniforms(seed: int, trips: Ints, tick: int, count: int) -> Floats:
@@ -98,6 +129,7 @@ class Channel:
     # A plug-in may bring these in place of ours. They get positions and uniform draws.
     shadowing_db: Callable[[Floats, Floats], Floats] | None = None
     fading_gain: Callable[[Floats], Floats] | None = None
+    surroundings: Surroundings = STREETS
 
     def gains(self, position_m: Floats, trips: Ints, tick: int) -> Floats:
         """Return the power gain of each vehicle (a row) at each unit in one fading block."""
@@ -119,10 +151,14 @@ class Channel:
         if self.shadowing and self.shadowing_db:
             loss_db = loss_db + self.shadowing_db(position_m, self.cells.centres_m)
         elif self.shadowing:
-            shadow, sight = self._terrain(position_m)
-            in_sight = sight < sight_probability(distance_m)
+            around, (shadow, blockage, sight) = self.surroundings, self._terrain(position_m)
+            in_sight = sight < around.sight_probability(distance_m)
+            if around.blockage_db:
+                loss_db = np.maximum(loss_db + around.blockage_db * blockage, clear_db)
             loss_db = np.where(
-                in_sight, clear_db + CLEAR_SHADOW_DB * shadow, loss_db + BLOCKED_SHADOW_DB * shadow
+                in_sight,
+                clear_db + around.clear_shadow_db * shadow,
+                loss_db + around.blocked_shadow_db * shadow,
             )
         return 10 ** (-loss_db / 10), in_sight
 
@@ -134,13 +170,15 @@ class Channel:
         loss_db = self.path_loss_db(np.maximum(distance_m, 1.0))  # a logarithm needs more than 0
         return loss_db if isinstance(loss_db, tuple) else (loss_db, loss_db)
 
-    def _terrain(self, position_m: Floats) -> tuple[Floats, Floats]:
-        """Return a normal and a uniform random field for each unit, as sums of plane waves."""
+    def _terrain(self, position_m: Floats) -> tuple[Floats, Floats, Floats]:
+        """Return two normal random fields and a uniform one for each unit, as sums of waves."""
         wave_vectors, phases = self._waves
         angles = (position_m @ wave_vectors + phases).reshape(len(position_m), -1, 2, WAVES)
-        shadow = np.cos(angles[:, :, 0]).sum(axis=-1) * math.sqrt(2 / WAVES)
+        shadow, blockage = (
+            wave(angles[:, :, 0]).sum(axis=-1) * math.sqrt(2 / WAVES) for wave in (np.cos, np.sin)
+        )
         sight = np.angle(np.exp(1j * angles[:, :, 1]).sum(axis=-1)) / (2 * np.pi) + 0.5
-        return shadow, sight
+        return shadow, blockage, sight
 
     @cached_property
     def _waves(self) -> tuple[Floats, Floats]:

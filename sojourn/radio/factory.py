@@ -10,7 +10,7 @@ import numpy as np
 from sojourn.config import Config, plugins, registry
 from sojourn.errors import InputError, RunFailedError
 from sojourn.numerics import Floats
-from sojourn.radio.channel import Cells, Channel
+from sojourn.radio.channel import HIGHWAY, Cells, Channel
 
 KEY = "radio.channel"
 TRIAL_POINTS = 32
@@ -23,6 +23,8 @@ def build_channel(config: Config, cells: Cells | None = None) -> Channel:
     bound = registry.bind(KEY, name, "distance_m", **offered)
     shadowing = radio.shadowing and cells is not None
     channel = Channel(cells or Cells.everywhere(), config.seed, bound, shadowing, radio.fading)
+    if name == "highway":
+        return replace(channel, surroundings=HIGHWAY)
     if plugins.is_reference(name):
         with registry.blaming(KEY, name, "in its constructor"):
             model = bound() if isinstance(bound.func, type) else bound

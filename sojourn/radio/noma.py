@@ -10,6 +10,7 @@ import numpy as np
 
 from sojourn.numerics import Floats, Ints
 from sojourn.radio.channel import NOISE_W_PER_HZ, Flags
+from sojourn.radio.modem import IDEAL, Modem
 
 SILENT = -1
 
@@ -25,6 +26,7 @@ class Receiver:
     group_size: int = 3  # signals that it can tell apart on one sub-channel
     residual: float = 0.01  # of a decoded signal's power, left after cancelling it
     min_sinr: float = 0.25  # below it a signal is not decoded, and so not cancelled
+    modem: Modem = IDEAL
 
 
 def sinrs(falling_w: Floats, noise_w: Floats, receiver: Receiver) -> Floats:
@@ -85,7 +87,7 @@ def group_rates_bps(
     falling_w[heard.group, heard.rank] = received_w.ravel()[heard.seat]
     efficiency = np.zeros(received_w.size)
     found = sinrs(falling_w, noise_w.ravel(), receiver)[heard.group, heard.rank]
-    efficiency[heard.seat] = np.log2(1 + found)
+    efficiency[heard.seat] = receiver.modem.bits_per_hz(found)
     return np.asarray(efficiency.reshape(received_w.shape) * width_hz)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from sojourn.numerics import Floats
 from sojourn.radio import edge, noma, ofdma
-from sojourn.radio.channel import NOISE_W_PER_HZ
 from sojourn.radio.edge import Seen
 from sojourn.radio.episodes import Policy
 
@@ -42,7 +41,7 @@ class NomaUploads:
                 links.power_w[rows] * links.gain[rows, cell],
                 links.demand_hz[rows],
                 float(bandwidth_hz[rows].sum()),
-                NOISE_W_PER_HZ + stray_w[cell] / band_hz,
+                self.receiver.modem.noise_w_per_hz + stray_w[cell] / band_hz,
             )
 
     def _in_cell(
@@ -50,11 +49,12 @@ class NomaUploads:
     ) -> tuple[Floats, Floats]:
         """Return rates and bandwidths. An upload for which its group has no room waits."""
         channels = min(len(full_w), self.max_channels)
-        width_hz = band_hz / channels
+        width_hz, modem = band_hz / channels, self.receiver.modem
         seen = np.zeros((len(full_w), len(Seen)), np.float32)
         seen[:, list(_AS_A_TASK)] = list(_AS_A_TASK.values())
-        seen[:, Seen.SNR] = full_w / (NOISE_W_PER_HZ * width_hz)
-        seen[:, Seen.NOISE_RISE], seen[:, Seen.CHANNELS] = noise_w_per_hz / NOISE_W_PER_HZ, channels
+        seen[:, Seen.SNR] = full_w / (modem.noise_w_per_hz * width_hz)
+        seen[:, Seen.NOISE_RISE] = noise_w_per_hz / modem.noise_w_per_hz
+        seen[:, Seen.CHANNELS] = channels
         received_w = full_w * self.new_policy()(seen[None]).power[0]
         channel = noma.deal(received_w, np.ones(len(full_w), bool), channels)
         heard = noma.groups(channel, received_w, channels, self.receiver.group_size)

@@ -1,28 +1,13 @@
 """Who gets how much of a cell's band, and the rate that follows (MR-VFL, Eq. 5, 8 and 16)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sojourn.numerics import Floats, Ints
-from sojourn.radio.channel import NOISE_W_PER_HZ
+from sojourn.radio.modem import Modem
 
 UPLINK = -1
-
-
-def rate_bps(
-    bandwidth_hz: Floats, received_w: Floats, interference_w_per_hz: Floats | float = 0.0
-) -> Floats:
-    noise_w = (NOISE_W_PER_HZ + interference_w_per_hz) * bandwidth_hz
-    return bandwidth_hz * np.log2(1 + received_w / noise_w)
-
-
-def narrowed_rate_bps(rate_bps: Floats, bandwidth_hz: Floats, share: Floats | float) -> Floats:
-    """Return the rate on a share of the bandwidth, with the same power and so a better SNR."""
-    if not np.isfinite(rate_bps).all():
-        return rate_bps
-    snr = np.expm1(np.log(2) * np.minimum(rate_bps / bandwidth_hz, 500))
-    return np.asarray(share * bandwidth_hz * np.log1p(snr / share) / np.log(2))
 
 
 def fair_shares(demand_hz: Floats, band_hz: float) -> Floats:
@@ -63,8 +48,11 @@ def allocate(links: Links, band_hz: float) -> Floats:
     return bandwidth_hz
 
 
-def link_rates_bps(links: Links, bandwidth_hz: Floats, band_hz: float, unit_w: float) -> Floats:
+def link_rates_bps(
+    links: Links, bandwidth_hz: Floats, band_hz: float, unit_w: float, modem: Modem
+) -> Floats:
     """Return each link's rate. Only other cells' links interfere, spread over the band."""
+    links = replace(links, power_w=modem.mean_power_w(links.power_w, bandwidth_hz, band_hz))
     up = links.broadcast == UPLINK
     rows, units = np.arange(len(up)), links.gain.shape[1]
     sent_w = np.where(up, links.power_w, unit_w * bandwidth_hz / band_hz)
@@ -80,7 +68,8 @@ def link_rates_bps(links: Links, bandwidth_hz: Floats, band_hz: float, unit_w: f
         for (cell, _), power_w in broadcasts.items():
             units_sent_w[cell] += power_w
         interference_w = np.where(up, at_units[links.cell], foreign_gain @ units_sent_w)
-    return rate_bps(bandwidth_hz, sent_w * links.gain[rows, links.cell], interference_w / band_hz)
+    received_w = sent_w * links.gain[rows, links.cell]
+    return modem.rate_bps(bandwidth_hz, received_w, interference_w / band_hz)
 
 
 def uplink_interference_w(links: Links) -> Floats:

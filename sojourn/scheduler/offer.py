@@ -4,7 +4,7 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -13,11 +13,14 @@ import numpy as np
 from sojourn.errors import RunFailedError
 from sojourn.numerics import Floats, Ints
 from sojourn.protocol.fleet import UNLIMITED_STEPS, Assignment, VehicleStatus
-from sojourn.radio.ofdma import narrowed_rate_bps
+from sojourn.radio.modem import IDEAL, Modem
 from sojourn.scheduler.objective import BEST_ALPHA_EXPONENT
 
 MIN_SHARE = 1e-3
 MAX_OVER_SELECTION = 10
+LINK_MARGIN_DB = 5.0  # for fast fading, and for the shadow that a vehicle may drive into
+GOOD_LINK_EXPONENT = 1 / 3  # with more, large uploads miss their deadlines
+MIN_BITS_PER_HZ = 1e-16  # so that times stay finite
 
 
 def affordable_steps(window_s: Floats, transfer_s: Floats, step_s: Floats, cap: Ints) -> Ints:
@@ -118,6 +121,7 @@ class Offer:
     arrivals_per_s: float = 0.0
     # Gives `snr_db` and `rate_bps`. It is called only if a scheduler reads one of them.
     measure: Callable[[], tuple[Floats, Floats]] | None = None
+    modem: Modem = IDEAL  # says what a share of the bandwidth does to a rate
 
     @property
     def snr_db(self) -> Floats:
@@ -172,10 +176,7 @@ class Offer:
         window_s = np.minimum(np.nan_to_num(plan.window_s, posinf=math.inf), self.deadline_window_s)
         share = np.clip(np.nan_to_num(plan.bandwidth_share, nan=1), MIN_SHARE, 1)
         exponent = np.clip(np.nan_to_num(plan.alpha_exponent) + np.zeros(len(vehicles)), 0, 1)
-        bandwidth_hz = np.minimum(vehicles.bandwidth_hz, self.band_hz) * share
-        air_s = self.model_bits / narrowed_rate_bps(
-            vehicles.upload_bps, vehicles.bandwidth_hz, share
-        )
+        options = [self._uploads(each) for each in self._shares_to_try(share)]
         affordable = self.steps_within(window_s)
 
         calendars: dict[int, Calendar] = defaultdict(lambda: Calendar(self.band_hz))
@@ -185,9 +186,12 @@ class Offer:
         for row in dict.fromkeys(plan.rows.tolist()):
             if len(choices) >= self.slots:
                 break
-            cell, upload = int(self.cell[row]), (float(air_s[row]), float(bandwidth_hz[row]))
-            fitted = self._fit(row, int(affordable[row]), window_s[row], *upload, calendars[cell])
-            if fitted is None:
+            cell, most = int(self.cell[row]), int(affordable[row])
+            for air_s, bandwidth_hz in options:
+                upload = float(air_s[row]), float(bandwidth_hz[row])
+                if fitted := self._fit(row, most, window_s[row], *upload, calendars[cell]):
+                    break
+            else:
                 continue
             (steps, slot_s), full_steps = fitted, int(vehicles.full_steps[row])
             known = full_steps < UNLIMITED_STEPS
@@ -201,6 +205,40 @@ class Offer:
             choices.append(Choice(row, assignment, cell, assignment.slot_s + upload[0]))
             calendars[cell].book(choices[-1])
         return choices
+
+    def on_present_links(self) -> "Offer":
+        """Return the offer with its rates moved from the cell's edge towards the present links'.
+
+        A worse link counts in full, so a vehicle without one has time for no step. A better one
+        counts only in part, since it may not last. The ideal radio is planned as the papers do.
+        """
+        if not self.modem.min_snr:
+            return self
+        vehicles, uplinks = self.vehicles, self._uplinks
+        now, faded = (
+            np.maximum(self.modem.bits_per_hz(10 ** (snr_db / 10)), MIN_BITS_PER_HZ)
+            for snr_db in (self.snr_db, self.snr_db - LINK_MARGIN_DB)
+        )
+        factor = self.rate_bps * faded / now / vehicles.upload_bps
+        upload_bps = vehicles.upload_bps * np.minimum(factor, factor**GOOD_LINK_EXPONENT)
+        download_bps = np.maximum(vehicles.download_bps * np.minimum(factor, 1), upload_bps)
+        vehicles = replace(vehicles, download_bps=download_bps, upload_bps=upload_bps)
+        return replace(self, vehicles=vehicles, measure=lambda: uplinks)
+
+    def _shares_to_try(self, planned: Floats | float) -> list[Floats | float]:
+        """A weak uplink first tries a narrow share, which costs it little and frees the band."""
+        vehicles = self.vehicles
+        useful = self.modem.useful_share(vehicles.upload_bps, vehicles.bandwidth_hz)
+        if np.all(useful >= planned):
+            return [planned]
+        equal = self.band_hz / max(self.slots + len(self.in_flight), 1) / vehicles.bandwidth_hz
+        return [np.minimum(planned, np.maximum(useful, equal)), planned]
+
+    def _uploads(self, share: Floats | float) -> tuple[Floats, Floats]:
+        """Return each upload's time on the air, and its bandwidth."""
+        vehicles = self.vehicles
+        rate_bps = self.modem.narrowed_rate_bps(vehicles.upload_bps, vehicles.bandwidth_hz, share)
+        return self.model_bits / rate_bps, np.minimum(vehicles.bandwidth_hz, self.band_hz) * share
 
     @cached_property
     def _uplinks(self) -> tuple[Floats, Floats]:

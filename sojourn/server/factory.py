@@ -125,6 +125,8 @@ def with_deadline(config: Config, workload: Workload) -> Config:
     air_s = np.median(bits / hardware.download_bps + bits / hardware.upload_bps)
     steps_s = ROUND_STEPS * np.median(workload.step_cost) * config.fleet.sample_ms / 1000
     wanted_s = max(steps_s, ROUND_TRANSFERS * (2 * radio.overhead_s + air_s))
+    if hardware.modem.min_snr:  # unlike the ideal radio's, these uploads queue for the band
+        wanted_s += min(config.round.vehicles, config.fleet.size) * hardware.band_time_s(bits)
     return settings.load(
         config, {"round.deadline": min(round(float(wanted_s), 1) or 0.1, LONGEST_S)}
     )

@@ -16,6 +16,7 @@ from sojourn.protocol.fleet import Outcome, Timing
 from sojourn.radio import ofdma
 from sojourn.radio.channel import Channel, uniforms, watts
 from sojourn.radio.heuristic import Heuristic
+from sojourn.radio.modem import Modem, build_modem
 from sojourn.radio.noma import Receiver
 from sojourn.radio.noma_uploads import NomaUploads
 from sojourn.simulation.road import Road
@@ -73,8 +74,9 @@ class _Air:
     passing_rows: list[int]
 
 
-def _noma_uploads(radio: RadioSettings) -> NomaUploads:
-    receiver = Receiver(min_sinr=2**OUTAGE_BITS_PER_HZ_S - 1)  # the same outage limit as OFDMA
+def _noma_uploads(radio: RadioSettings, modem: Modem) -> NomaUploads:
+    min_sinr = max(2**OUTAGE_BITS_PER_HZ_S - 1, modem.min_snr)  # the same outage limit as OFDMA
+    receiver = Receiver(min_sinr=min_sinr, modem=modem)
     if not radio.policy:
         return NomaUploads(radio.sub_channels, Heuristic, receiver)
     from sojourn.tasks.radio import files  # loads torch
@@ -90,7 +92,8 @@ class Timeline:
         self.jobs: dict[str, Job] = {}
         self._passing_hz = (radio.vehicle_min_mhz + radio.vehicle_max_mhz) / 2 * 1e6
         self._passing_w = float(watts((radio.vehicle_min_dbm + radio.vehicle_max_dbm) / 2))
-        self._noma = _noma_uploads(radio) if radio.access == "noma" else None
+        self._modem = build_modem(radio)
+        self._noma = _noma_uploads(radio, self._modem) if radio.access == "noma" else None
         self._air: _Air | None = None
         self._ended: list[Job] = []
 
@@ -137,7 +140,7 @@ class Timeline:
             return
         links = self._links(active, air)
         bandwidth_hz = ofdma.allocate(links, self.band_hz)
-        raw_bps = ofdma.link_rates_bps(links, bandwidth_hz, self.band_hz, self.unit_w)
+        raw_bps = ofdma.link_rates_bps(links, bandwidth_hz, self.band_hz, self.unit_w, self._modem)
         if self._noma:
             self._noma.carry(links, bandwidth_hz, raw_bps, self.band_hz)
         poor = (raw_bps < OUTAGE_BITS_PER_HZ_S * bandwidth_hz).tolist()

@@ -4,6 +4,7 @@ Its work cannot be known in advance. So it is run first, and timed from what its
 """
 
 import logging
+import math
 import re
 import time
 from collections.abc import Sequence
@@ -48,7 +49,9 @@ class ExternalBackend:
         self._assumed_examples = config.fleet.assumed_examples
         self.node_ids = np.array(nodes[:count], np.uint64)
         self.examples = np.zeros(count, np.int64)
-        self.step_samples = np.full(count, float(config.train.batch_size))
+        self._batch_size = config.train.batch_size
+        self._fixed_samples = config.fleet.step_ms / config.fleet.sample_ms
+        self.step_samples = np.full(count, self._batch_size + self._fixed_samples)
         self.full_steps = np.full(count, UNLIMITED_STEPS)
         self.steps_left = np.full(count, UNLIMITED_STEPS)
         self.quality = np.ones(count)
@@ -102,7 +105,7 @@ class ExternalBackend:
         said = _numbers(reply.content)
         examples = _examples(said)
         if not message.metadata.message_type.startswith(MessageType.TRAIN):
-            return Work(examples * EVALUATION_COST, bits(reply.content))
+            return Work(self._epoch_samples(examples) * EVALUATION_COST, bits(reply.content))
         self.examples[vehicle] = examples
         if records.FULL_STEPS in said and examples:
             self.full_steps[vehicle] = max(1, said[records.FULL_STEPS])
@@ -115,7 +118,11 @@ class ExternalBackend:
                 "fleet.assumed-examples. Add num-examples to its reply.",
                 ", ".join(counts),
             )
-        return Work((examples or self._assumed_examples) * self._epochs, bits(reply.content))
+        epoch_samples = self._epoch_samples(examples or self._assumed_examples)
+        return Work(epoch_samples * self._epochs, bits(reply.content))
+
+    def _epoch_samples(self, examples: float) -> float:
+        return examples + math.ceil(examples / self._batch_size) * self._fixed_samples
 
 
 def _numbers(content: RecordDict) -> dict[str, float]:
