@@ -176,6 +176,29 @@ def traffic(
 
 
 @app.command()
+def hardware(file: ConfigFile = None, pairs: Pairs = None) -> None:
+    """Time a task's steps on this machine, and print the fleet settings that simulate it.
+
+    It takes the settings of `run`, and spends no privacy budget. The output is TOML.
+    """
+    with plain_errors():
+        config = configuration(file, pairs)
+        quieten_flower()
+        from sojourn.lab.hardware import measure
+
+        found = measure(config)
+    typer.echo(f"# A step {'with' if config.privacy.enabled else 'without'} DP, on this machine:")
+    for size, *times_ms in zip(
+        found.batch_sizes, found.measured_ms, found.simulated_ms, strict=True
+    ):
+        typer.echo("# batch of {}: {:.2f} ms, simulated as {:.2f}".format(size, *times_ms))
+    typer.echo("[fleet]")
+    for key, value in found.fleet.items():
+        typer.echo(f"{key.removeprefix('fleet.')} = {value}")
+    typer.echo("# Or: " + " ".join(f"--set {key}={value}" for key, value in found.fleet.items()))
+
+
+@app.command()
 def new(
     folder: Annotated[
         Path, typer.Argument(metavar="DIR", help="Write the app to this new or empty folder.")
