@@ -62,9 +62,8 @@ def test_imitation_learns_and_a_broken_constraint_raises_its_price():
 
 
 def test_the_shipped_policy_beats_greedy_on_the_highway():
-    config = settings.load(
-        OPEN | {"traffic.source": "highway", "strategy.recipe": "paper", "train.epochs": 30}
-    )
+    road = {"traffic.source": "highway", "strategy.recipe": "paper", "train.epochs": 30}
+    config = settings.load(OPEN | settings.IDEAL_WORLD | road)
     found = dict(evaluation.compare(list(evaluation.worlds(config, 1)), ["mamba", "greedy"]))
     (mamba,), (greedy,) = found.values()
     assert mamba["reward"] > greedy["reward"]
