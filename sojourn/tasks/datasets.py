@@ -6,7 +6,7 @@ import math
 import pickle
 import string
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -40,13 +40,13 @@ CIFAR_CLASSES = (
     *("airplane", "automobile", "bird", "cat", "deer"),
     *("dog", "frog", "horse", "ship", "truck"),
 )
-# Two splits merge the small letters that look like their capitals, and `letters` counts from 1.
+# Two splits merge the small letters that look like their capitals.
 _CAPITALS = string.digits + string.ascii_uppercase
 EMNIST_CLASSES = {
     "balanced": _CAPITALS + "abdefghnqrt",
     "bymerge": _CAPITALS + "abdefghnqrt",
     "byclass": _CAPITALS + string.ascii_lowercase,
-    "letters": "?" + string.ascii_uppercase,
+    "letters": "?" + string.ascii_uppercase,  # its labels begin at 1
     "digits": string.digits,
     "mnist": string.digits,
 }
@@ -57,7 +57,35 @@ _CIFAR_SHAPE = (-1, 3, 32, 32)
 _IDX_MAGIC = b"\0\0\x08"
 TEST_SHARE = 1 / 6  # of data that comes without a test set
 
+# What people call the parts of their data.
+USES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing", "holdout"), "test"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev", "eval"), "validation"),
+}
+
 Pair = tuple[NDArray[Any], NDArray[Any]]  # inputs and targets
+
+
+@dataclass(frozen=True)
+class Found:
+    """What a user's file or folder holds."""
+
+    train: Pair
+    test: Pair | None
+    validation: Pair | None
+    notices: tuple[str, ...] = ()
+    class_names: Sequence[str] = ()  # of the labels 0, 1, 2, …
+
+    def pairs(self) -> list[Pair]:
+        return [pair for pair in (self.train, self.test, self.validation) if pair]
+
+    def map(self, change: Callable[[NDArray[Any], NDArray[Any]], Pair]) -> Self:
+        test, validation = (pair and change(*pair) for pair in (self.test, self.validation))
+        return replace(self, train=change(*self.train), test=test, validation=validation)
+
+    def noting(self, notice: str) -> Self:
+        return replace(self, notices=(*self.notices, notice))
 
 
 @dataclass(frozen=True)
@@ -77,9 +105,12 @@ class Splits:
     in_raw_units: bool = False  # so the inputs, and numbers to predict, should be standardised
 
     def named(self, names: Sequence[str]) -> Self:
-        """Give the classes, which are numbers from 0, these names."""
-        known = {str(number): name for number, name in enumerate(names)}
-        return replace(self, classes=tuple(known.get(each, each) for each in self.classes))
+        """Give the classes, if they are numbers from 0 or 1, these names."""
+        for first in (0, 1):
+            known = {str(number): name for number, name in enumerate(names, first)}
+            if known.keys() >= {*self.classes}:
+                return replace(self, classes=tuple(known[each] for each in self.classes))
+        return self
 
 
 def splits_of(
@@ -87,7 +118,7 @@ def splits_of(
 ) -> Splits:
     """Check and convert the data. Targets other than floats are labels, numbered in order."""
     check_pairs(train, test, source)
-    pairs = [_for_training(pair, source) for pair in (train, test) if pair]
+    pairs = [_for_training(pair) for pair in (train, test) if pair]
     if len({(inputs.shape[1:], targets.shape[1:]) for inputs, targets in pairs}) > 1:
         raise InputError(f"The training and test data of {source} differ in shape.")
     outputs, classes = math.prod(pairs[0][1].shape[1:]), tuple[str, ...]()
@@ -115,25 +146,14 @@ def check_pairs(train: Pair, test: Pair | None, source: Path) -> None:
         if inputs.dtype.kind not in "fiub":
             raise InputError(f"The inputs in {source} are {inputs.dtype}, and not numbers.")
         if not all(np.isfinite(part).all() for part in (inputs, targets) if part.dtype.kind == "f"):
-            raise InputError(f"{source} holds NaN or infinity.")
+            raise InputError(f"{source} holds NaN or infinity. Fill those in, or drop their rows.")
 
 
-def is_one_hot(targets: NDArray[Any]) -> bool:
-    is_table = targets.ndim == 2 and targets.shape[1] > 1
-    return bool(is_table and np.isin(targets, (0, 1)).all() and (targets.sum(axis=1) == 1).all())
-
-
-def _for_training(pair: Pair, source: Path) -> Pair:
+def _for_training(pair: Pair) -> Pair:
     inputs, targets = pair
     if inputs.dtype != np.uint8 or inputs.ndim < 4:
         inputs = inputs.astype(np.float32).reshape(len(inputs), *inputs.shape[1:] or (1,))
-    if is_one_hot(targets):
-        return inputs, targets.argmax(axis=1)
-    if targets.dtype.kind == "f":
-        return inputs, targets.astype(np.float32)
-    if targets.size == len(targets):
-        return inputs, targets.reshape(-1)
-    raise InputError(f"{source} has labels of {targets.shape}; save numbers to predict as floats.")
+    return inputs, targets
 
 
 def fashion_mnist_sample(settings: TaskSettings) -> Splits:
@@ -217,7 +237,7 @@ def write_idx(path: Path, values: NDArray[np.uint8]) -> None:
     path.write_bytes(gzip.compress(header + values.tobytes(), mtime=0))
 
 
-class _ArraysOnly(pickle.Unpickler):
+class ArraysOnly(pickle.Unpickler):
     """An unpickler that can only build NumPy arrays, since a pickle may run any code."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -241,7 +261,7 @@ def _cifar_batch(folder: Path, name: str) -> Pair:
             rows = np.fromfile(path, np.uint8).reshape(-1, 1 + 3 * 32 * 32)
             return rows[:, 1:].reshape(_CIFAR_SHAPE), rows[:, 0]
         with path.open("rb") as file:
-            batch = _ArraysOnly(file, encoding="bytes").load()
+            batch = ArraysOnly(file, encoding="bytes").load()
         return batch[b"data"].reshape(_CIFAR_SHAPE), np.array(batch[b"labels"])
     except (OSError, ValueError, KeyError, EOFError, pickle.UnpicklingError) as error:
         raise InputError(f"{path} is not a CIFAR-10 batch: {error}.") from None

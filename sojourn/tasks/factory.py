@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -11,9 +12,9 @@ from torch import nn
 from sojourn.config import Config, plugins, recipes, registry
 from sojourn.errors import InputError
 from sojourn.numerics import Ints, stream
-from sojourn.tasks import census, datasets, models, partition, pretrained, user_files
+from sojourn.tasks import census, datasets, models, partition, pretrained, scaling, user_files
 from sojourn.tasks.drives import History, ReadHistory, no_history
-from sojourn.tasks.prepared import blamed
+from sojourn.tasks.prepared import blamed, squared_error
 from sojourn.tasks.streets import DISTRICTS, Streets
 from sojourn.tasks.task import BuiltInTask, Rows, Task
 
@@ -56,22 +57,36 @@ def federate(splits: datasets.Splits, config: Config, history: ReadHistory = no_
         shares = _shares(train, config) if tracks is None else _track_shares(train, tracks, config)
     seen = None if recipes.noise_is_secret(config) else train
     return BuiltInTask(
-        model=_model(splits, config),
+        **_learner(splits, [rows for rows in (validation, splits.test) if rows], config),
         vehicles=[train.subset(rows) for rows in shares],
         test=splits.test,
         validation=validation or None,
         collect=streets,
         notices=(census.describe(splits.classes, seen, validation, splits.test), *splits.notices),
-        metadata=census.metadata(splits.classes, train.pixels),
+        metadata=census.metadata(splits.classes, None if splits.in_raw_units else train.pixels),
     )
 
 
-def _model(splits: datasets.Splits, config: Config) -> Callable[[], nn.Module]:
-    shape = tuple(splits.train.inputs.shape[1:])
+def _learner(splits: datasets.Splits, public: list[Rows], config: Config) -> dict[str, Any]:
+    """Return the task's model, and its losses where those are not the default."""
+    shape, is_raw = tuple(splits.train.inputs.shape[1:]), splits.in_raw_units
     name = config.task.model or splits.model or models.default_for(shape, config.privacy.enabled)
+    model: Callable[[], nn.Module]
     if pretrained.is_pretrained(name):
-        return pretrained.maker(config.task, shape, splits.outputs, splits.train.pixels)
-    return partial(models.build, name, shape, splits.outputs, splits.light_varies)
+        pixels = scaling.pixel_scale(public) if is_raw else splits.train.pixels
+        model = pretrained.maker(config.task, shape, splits.outputs, pixels)
+    else:
+        model = partial(models.build, name, shape, splits.outputs, splits.light_varies)
+        if is_raw:
+            model = partial(scaling.on_raw_inputs, model, scaling.input_statistics(public))
+    if splits.classes or not is_raw:
+        return {"model": model}
+    statistics = scaling.target_statistics(public)
+    return {
+        "model": partial(scaling.in_units, model, statistics),
+        "loss": scaling.StandardisedError(statistics),
+        "reported_loss": squared_error,
+    }
 
 
 def _validation_rows(splits: datasets.Splits, config: Config) -> tuple[Ints, Ints]:

@@ -4,41 +4,48 @@ In a private run, whether a row becomes public follows from that row alone. One 
 then moves no other record and changes nothing that is public, which is what the run's ε assumes.
 """
 
-import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
 from sojourn.config.keys import TaskSettings
 from sojourn.config.settings import Settings
 from sojourn.config.settings import load as load_settings
 from sojourn.errors import InputError
 from sojourn.numerics import Ints
-from sojourn.tasks.datasets import TEST_SHARE, Pair, Splits, check_pairs, is_one_hot, splits_of
+from sojourn.tasks import array_files, image_folders, scaling, targets
+from sojourn.tasks.datasets import TEST_SHARE, Found, Pair, Splits, check_pairs, splits_of
 from sojourn.tasks.partition import uniforms
 
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
-TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
-_INPUT_WORDS = {"x", "images", "inputs", "features", "data"}
-_TARGET_WORDS = {"y", "labels", "targets", "target"}
+BYTES_AS_THEY_ARE = (0.0, 1 / 255)  # the mean and deviation that leave a pixel's number alone
+NEARLY_BLACK = 16
+MAX_JUDGED = 1000  # rows, by which images are told from tables
 
 
 def load(settings: TaskSettings, is_private: bool) -> Splits:
-    """Read the data. If it `is_private`, only its public rows decide the model's shape."""
+    """Read the data. If it `is_private`, only its public rows decide anything about the model."""
     path = Path(settings.name)
-    train, test = _read(path, settings)
-    division = _divide(train, test, settings.validation, path) if is_private else None
+    found = _read(path, settings)
+    if is_private:
+        found = _with_public_rows(found, _divide(found, settings, path), path)
+    known = [pair for pair in found.pairs()[is_private:] if len(pair[0])]
     if path.is_dir():
-        shown = train[0][np.append(division.test, division.validation)] if division else train[0]
-        if _is_grey(shown) and (not test or _is_grey(test[0])):
-            train, test = (train[0][:, :1], train[1]), test and (test[0][:, :1], test[1])
-    return (
-        _private_splits(train, test, division, path) if division else splits_of(train, test, path)
-    )
+        found = _with_known_labels(_as_photographed(found, known, path), is_private, path)
+    elif (settings.targets or _kind_of_targets(known, settings, path)) == "classes":
+        found = _with_labels(found, is_private, path)
+    else:
+        found = _with_numbers(found, path)
+    splits = _splits(found, path)
+    if splits.outputs == 1 and splits.classes:
+        raise InputError(
+            f"All {'public ' * is_private}rows of {path} have the label {splits.classes[0]}, "
+            "so there is nothing to tell apart. Add rows of other classes."
+        )
+    if path.is_file() and settings.standardise:
+        splits = _in_raw_units(splits)
+    return replace(splits, is_private=is_private)
 
 
 def public_rows(config: Settings) -> dict[str, list[int]]:
@@ -48,90 +55,102 @@ def public_rows(config: Settings) -> dict[str, list[int]]:
     """
     task = load_settings(config).task
     path = Path(task.name)
-    division = _divide(*_read(path, task), task.validation, path)
+    division = _divide(_read(path, task), task, path)
     return {"test": division.test.tolist(), "validation": division.validation.tolist()}
 
 
-def _read(path: Path, settings: TaskSettings) -> tuple[Pair, Pair | None]:
-    return _image_folder(path, settings.image_size) if path.is_dir() else _npz(path)
+def _read(path: Path, settings: TaskSettings) -> Found:
+    if path.is_dir():
+        found = image_folders.read(path, settings.image_size, lambda: settings.standardise)
+    else:
+        found = array_files.read(path, as_stored=not settings.standardise)
+    for pair in found.pairs():
+        check_pairs(pair, None, path)
+    if len({x.shape[1:] for x, _ in found.pairs()}) > 1:
+        shapes = " and ".join(str(x.shape) for x, _ in found.pairs())
+        raise InputError(f"The parts of {path} differ in shape: their inputs are {shapes}.")
+    if found.validation and not found.test:
+        notice = f"{path} has no labelled test data, so its validation data is used for the test."
+        return replace(found, test=found.validation, validation=None).noting(notice)
+    return found
 
 
-def _is_grey(images: NDArray[Any]) -> bool:
-    return bool((images == images[:, :1]).all())
-
-
-def _npz(path: Path) -> tuple[Pair, Pair | None]:
-    """Read arrays named `x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test`, or alike."""
-    try:
-        with np.load(path) as file:
-            arrays = {name: file[name] for name in file.files}
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is not a .npz file of plain arrays: {error}") from None
-
-    def find(role: set[str], split: str) -> NDArray[Any] | None:
-        names = []
-        for name in arrays:
-            words = set(name.lower().replace("-", "_").split("_"))
-            if words & role and (words - role or {"train"}) == {split}:
-                names.append(name)
-        if len(names) > 1:
-            raise InputError(f"{path} has both {names[0]} and {names[1]}; keep one of them.")
-        return arrays[names[0]] if names else None
-
-    x, y, test_x, test_y = (
-        find(role, split) for split in ("train", "test") for role in (_INPUT_WORDS, _TARGET_WORDS)
-    )
-    if x is None or y is None or (test_x is None) != (test_y is None):
-        raise InputError(
-            f"{path} holds {', '.join(arrays) or 'nothing'}. It needs x and y, "
-            "or x_train, y_train, x_test and y_test."
+def _as_photographed(found: Found, known: list[Pair], source: Path) -> Found:
+    """Keep one channel of grey images."""
+    if (brightest := max(images.max() for images, _ in known)) < NEARLY_BLACK:
+        found = found.noting(
+            f"The images in {source} are nearly black: no pixel is above {brightest} of 255. "
+            "If they use only a few of their 16 bits, save them as a .npz file, which is scaled."
         )
-    test = None if test_x is None or test_y is None else (_channels_first(test_x), test_y)
-    return (_channels_first(x), y), test
+    if all((images == images[:, :1]).all() for images, _ in known):
+        return found.map(lambda images, labels: (images[:, :1], labels))
+    return found
 
 
-def _image_folder(folder: Path, size: int) -> tuple[Pair, Pair | None]:
-    """Read a folder for each class, found directly or under `train` and `test`."""
-    children = {child.name.lower(): child for child in _visible(folder)}
-    train = children.get("train") or children.get("training")
-    test = next((children[name] for name in TEST_FOLDERS if name in children), None)
-    return _images(train or folder, size), _images(test, size) if train and test else None
+def _kind_of_targets(known: list[Pair], settings: TaskSettings, source: Path) -> str:
+    rows = [y.reshape(len(y), -1) for _, y in known]
+    seen = np.concatenate([y for y in rows if y.shape[1] == rows[0].shape[1]])  # one may be one-hot
+    if not settings.standardise:
+        return targets.by_type(seen)
+    inputs = known[0][0]
+    of_images = scaling.are_pixels(inputs[:: 1 + len(inputs) // MAX_JUDGED])
+    return targets.by_values(seen, of_images, source)
 
 
-def _images(folder: Path, size: int) -> Pair:
-    files = [
-        (file, label.name)
-        for label in _visible(folder)
-        for file in sorted(label.rglob("[!.]*"))
-        if file.suffix.lower() in IMAGE_SUFFIXES
-    ]
-    if not files:
-        raise InputError(f"{folder} should hold a folder of images for each class.")
-    images = np.empty((len(files), 3, size, size), np.uint8)
-    for row, (file, _) in enumerate(files):
-        try:
-            with Image.open(file) as opened:
-                image = ImageOps.exif_transpose(opened)
-                if image.mode.startswith("I;16"):  # converting would clip these, not scale them
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                pixels = np.asarray(image.convert("RGB").resize((size, size)))
-                images[row] = np.moveaxis(pixels, -1, 0)
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            raise InputError(f"Cannot read the image {file}: {error}") from None
-    return images, np.array([label for _, label in files])
+def _with_numbers(found: Found, source: Path) -> Found:
+    shapes = {y.shape[1:] for _, y in found.pairs()}
+    if len(shapes) > 1 and shapes != {(), (1,)}:
+        raise InputError(f"The parts of {source} differ in the shape of their targets.")
+    return found.map(lambda x, y: (x, targets.as_numbers(y, source).reshape(-1, *min(shapes))))
 
 
-def _visible(folder: Path) -> list[Path]:
-    children = sorted(child for child in folder.iterdir() if child.is_dir())
-    return [child for child in children if not child.name.startswith((".", "__"))]
+def _with_labels(found: Found, is_private: bool, source: Path) -> Found:
+    found = found.map(lambda x, y: (x, targets.as_labels(y, source)))
+    if len({y.dtype.kind == "U" for _, y in found.pairs()}) > 1:
+        found = found.map(lambda x, y: (x, y.astype(str)))
+    found = _with_known_labels(found, is_private, source)
+    together = np.concatenate([y for _, y in found.pairs()])
+    return found.map(lambda x, y: (x, targets.without_floats(y, together)))
 
 
-def _channels_first(inputs: NDArray[Any]) -> NDArray[Any]:
-    if inputs.ndim == 3:
-        return inputs[:, None]
-    if inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1]:
-        return np.moveaxis(inputs, 3, 1)
-    return inputs
+def _with_known_labels(found: Found, is_private: bool, source: Path) -> Found:
+    """Leave out private rows of a class that no public row has."""
+    if not found.test:
+        return found
+    inputs, labels = found.train
+    if not np.isin(labels, found.test[1]).any():
+        raise InputError(f"The training and test data of {source} have no label in common.")
+    is_known = np.isin(labels, np.concatenate([y for _, y in found.pairs()[1:]]))
+    if is_known.all() or not is_private:
+        return found
+    unknown = np.unique(labels[~is_known])
+    return replace(found, train=(inputs[is_known], labels[is_known])).noting(
+        f"No public row has the label {', '.join(map(str, unknown[:10]))}, and a class "
+        f"would reveal it. Rows left out for that: {np.count_nonzero(~is_known):,}. To train "
+        "on them, add an example of each such label to the test set."
+    )
+
+
+def _splits(found: Found, source: Path) -> Splits:
+    train = found.train
+    if found.validation:
+        inputs, labels = map(np.concatenate, zip(found.validation, train, strict=True))
+        train = inputs, labels
+    splits = splits_of(train, found.test, source).named(found.class_names)
+    if found.validation:
+        held, rows = np.split(np.arange(len(splits.train)), [len(found.validation[0])])
+        splits = replace(
+            splits, train=splits.train.subset(rows), validation=splits.train.subset(held)
+        )
+    return replace(splits, notices=found.notices)
+
+
+def _in_raw_units(splits: Splits) -> Splits:
+    def raw(rows: Any) -> Any:
+        return replace(rows, pixels=BYTES_AS_THEY_ARE) if rows and rows.pixels else rows
+
+    parts = {use: raw(getattr(splits, use)) for use in ("train", "test", "validation")}
+    return replace(splits, **parts, in_raw_units=True)
 
 
 class _Division(NamedTuple):
@@ -142,51 +161,27 @@ class _Division(NamedTuple):
     private: Ints
 
 
-def _divide(train: Pair, test: Pair | None, validation_share: float, source: Path) -> _Division:
+def _divide(found: Found, settings: TaskSettings, source: Path) -> _Division:
     """Assign each row to its use. No seed takes part, so further runs make no more rows public."""
-    check_pairs(train, test, source)
-    draws, test_share = uniforms(train, "public"), 0.0 if test else TEST_SHARE
-    use = np.digitize(draws, [test_share, test_share + (1 - test_share) * validation_share])
+    test_share = 0.0 if found.test else TEST_SHARE
+    validation_share = 0.0 if found.validation else (1 - test_share) * settings.validation
+    use = np.digitize(uniforms(found.train, "public"), [test_share, test_share + validation_share])
     division = _Division(*(np.flatnonzero(use == index) for index in range(3)))
-    if not (test or len(division.test)) or not len(division.private):
+    if not (found.test or len(division.test)) or not len(division.private):
         raise InputError(f"{source} has too few rows to be divided. Add rows, or a test set.")
     return division
 
 
-def _private_splits(train: Pair, test: Pair | None, division: _Division, source: Path) -> Splits:
-    """Split the data, and take the kind of target and the classes from the public rows alone."""
-    inputs, targets = train
-    notices = [_public_notice(division, source)]
-    test = test or (inputs[division.test], targets[division.test])
-    if is_one_hot(test[1]):
-        test = test[0], test[1].argmax(axis=1)
-        targets = targets.argmax(axis=1) if targets.ndim == 2 else targets
-    private = division.private
-    if targets.dtype.kind != "f" and targets.size == len(targets):
-        labels = targets.reshape(-1)
-        known = np.isin(labels[private], np.append(test[1], labels[division.validation]))
-        if not known.any():
-            raise InputError(f"The training and test data of {source} have no label in common.")
-        if len(unknown := np.unique(labels[private][~known])):
-            notices.append(
-                f"No public row has the label {', '.join(map(str, unknown[:10]))}, and a class "
-                f"would reveal it. Rows left out for that: {np.count_nonzero(~known):,}. To train "
-                "on them, add an example of each such label to the test set."
-            )
-        private = private[known]
-    rows, held = np.append(division.validation, private), len(division.validation)
-    splits = splits_of((inputs[rows], targets[rows]), test, source)
-    return replace(
-        splits,
-        train=splits.train.subset(np.arange(held, len(rows))),
-        validation=splits.train.subset(np.arange(held)),
-        notices=tuple(notices),
-        is_private=True,
+def _with_public_rows(found: Found, division: _Division, source: Path) -> Found:
+    test, validation, private = ((found.train[0][rows], found.train[1][rows]) for rows in division)
+    divided = replace(
+        found, train=private, test=found.test or test, validation=found.validation or validation
     )
+    return divided.noting(_public_notice(found, division, source))
 
 
-def _public_notice(division: _Division, source: Path) -> str:
-    parts = [] if len(division.test) else ["its test set"]
+def _public_notice(found: Found, division: _Division, source: Path) -> str:
+    parts = ["its test set"] * bool(found.test) + ["its validation set"] * bool(found.validation)
     parts += [
         f"{len(rows):,} rows as {use} data (rows {', '.join(map(str, rows[:3]))}, …)"
         for use, rows in (("test", division.test), ("validation", division.validation))

@@ -91,7 +91,7 @@ def test_one_more_private_row_changes_nothing_else(tmp_path_factory, place, labe
     after, second = shares(path, np.insert(x, place, -1 - place, 0), np.insert(y, place, label))
     assert [[value for value in part if value >= 0] for part in after] == before
     if after[:2] == before[:2]:  # the new row is not among the public ones
-        assert second.model()[-1].out_features == first.model()[-1].out_features
+        assert second.model()(torch.ones(1, 1)).shape == first.model()(torch.ones(1, 1)).shape
 
 
 def test_one_private_photo_in_colour_leaves_the_model_grey(tmp_path):
