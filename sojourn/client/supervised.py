@@ -32,7 +32,7 @@ from sojourn.tasks.drives import ReadHistory, no_history
 from sojourn.tasks.frozen import Frozen
 from sojourn.tasks.fusion import optimise_convolutions
 from sojourn.tasks.partition import evenness, log_prior
-from sojourn.tasks.prepared import TRIAL_RECORDS, PreparedTask, blamed
+from sojourn.tasks.prepared import TRIAL_RECORDS, PreparedTask, blamed, readable
 from sojourn.tasks.task import BuiltInTask, Examples, digest_data, digest_tensors, join
 
 PERFORMANCE_EXAMPLES = 250
@@ -53,11 +53,13 @@ class Supervised(Workload):
         private = config.privacy.enabled  # read here, so that it does not count as the task's
         with settings.watching() as self.settings_read:
             if (loaded := factory.load(config, history)).collect:
-                self.collection = Collection(loaded, config, history())
+                self.collection = Collection(readable(loaded), config, history())
                 loaded, self.loads_from_settings = self.collection.task, False
             self.task = PreparedTask(loaded, model_seed, private)
         if isinstance(loaded, BuiltInTask):
             self.notices, self.metadata = loaded.notices, loaded.metadata
+        if unused := ", ".join(map(str, self.task.unused_columns)):
+            self.notices = [*self.notices, f"The model does not get these columns: {unused}."]
         self.data, self.model = self.task.vehicles, self.task.model
         if config.is_given("fleet.size") and config.fleet.size != len(self.data):
             raise InputError(

@@ -18,9 +18,10 @@ from sojourn.client.mods.privacy import is_simulated
 from sojourn.errors import RefusedError
 from sojourn.numerics import Ints, stream
 from sojourn.privacy.ledger import Ledger
-from sojourn.privacy.torch_models import can_fuse_sgd, unfuse_where_wrong
+from sojourn.privacy.torch_models import can_fuse_sgd, unfuse_where_wrong, with_master_weights
 from sojourn.protocol import records
 from sojourn.protocol.fleet import config_of
+from sojourn.tasks.batches import Batch
 from sojourn.tasks.frozen import DIGEST
 from sojourn.tasks.prepared import load_arrays, to_arrays
 from sojourn.tasks.task import Examples
@@ -118,20 +119,23 @@ class Trainer:
 
     def train(self) -> None:
         """Take one step of the optimizer for each batch, and report the mean loss."""
-        optimizer, total_loss = self.make_optimizer(), torch.zeros((), device=self.device)
+        optimizer, losses = self.make_optimizer(), []
         for inputs, targets in self.batches():
             self.zero_gradients()
             loss = self.loss(self.model(inputs), targets)
             loss.backward()
             self.correct_gradients()
             optimizer.step()
-            total_loss += loss.detach()
-        self.metrics[records.LOSS] = total_loss.item() / self.steps
+            losses.append(loss.detach())
+        # A batch whose labels are all ignored has a mean loss of NaN, and no gradient.
+        taken = [loss for loss in torch.stack(losses).flatten().cpu() if not loss.isnan()]
+        self.metrics[records.LOSS] = float(sum(taken, torch.zeros(()))) / max(len(taken), 1)
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self) -> Iterator[Batch]:
         """Yield the inputs and targets of `steps` batches of the vehicle's data, on `device`."""
         rows = even_batches(len(self._data), self._epoch_steps, self.random)
-        return (self._data.batch(each, self.device) for each in itertools.islice(rows, self.steps))
+        rows = map(self._task.batchable, itertools.islice(rows, self.steps))
+        return (self._data.batch(each, self.device) for each in rows)
 
     def make_optimizer(self) -> Any:
         """Return the task's own optimizer, or else SGD as the `train` settings say."""
@@ -172,6 +176,10 @@ class Trainer:
         train, rate = self.config.train, self._learning_rate
         if not self._task.optimizer:
             rate = train.learning_rate if rate is None else rate
+            if any(p.dtype == torch.bfloat16 or p.is_complex() for p in self.parameters):
+                # bfloat16 would round most steps away, and fused SGD takes no complex numbers.
+                plain = partial(torch.optim.SGD, lr=rate, momentum=train.momentum)
+                return with_master_weights(plain, self.parameters)
             return usual(self.parameters, rate, train.momentum)
         optimizer = self._task.optimizer(self.parameters)
         for group in optimizer.param_groups if rate is not None else ():

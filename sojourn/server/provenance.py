@@ -18,6 +18,7 @@ from sojourn.client.workload import Workload
 from sojourn.config import Config, plugins, recipes, registry, settings
 from sojourn.errors import InputError
 from sojourn.server.folder import INPUTS
+from sojourn.tasks import given
 
 SUBJECTS = {
     "code": "code that its settings name",
@@ -37,7 +38,9 @@ class StaleRunError(InputError):
 def digests(config: Config, workload: Workload, traffic: str) -> Digests:
     """Hash a run's inputs, before its model is trained. `traffic` is already a digest."""
     values = settings.dump(config)
-    references = (reference for _, reference in registry.users_code(values))
+    references = (
+        reference for _, reference in registry.users_code(values) if reference != given.NAME
+    )
     return {
         "code": _of_files(file for each in references for file in plugins.source_files(each)),
         "data": hashlib.sha256(workload.digest()).hexdigest(),

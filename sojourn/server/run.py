@@ -123,6 +123,8 @@ class Run(ABC):
         self._divergence, self._diverged_by = Divergence(self._first_scores["loss"]), ""
         with contextlib.ExitStack() as stack:
             stack.callback(forget_workload)
+            if frozen := self.workload.frozen:  # the user may hold on to the model
+                stack.callback(setattr, frozen, "hidden", False)
             # Freezing spares each full collection 70 ms on torch's objects. Collect first, so that
             # an earlier run's garbage is not frozen with them.
             gc.collect()

@@ -3,9 +3,10 @@
 import hashlib
 import logging
 import math
-import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,7 @@ import numpy as np
 import torch
 from flwr.app import ArrayRecord
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_map_only
 
 from sojourn.config.plugins import describe
 from sojourn.errors import InputError, RefusedError
@@ -28,13 +28,18 @@ from sojourn.privacy.torch_models import (
     with_master_weights,
 )
 from sojourn.protocol.weights import pack, view
-from sojourn.tasks.frozen import as_real, untrained, written
+from sojourn.tasks import calling, measures
+from sojourn.tasks.batches import Batch, Nest, Reader, moved, tensors_in
+from sojourn.tasks.frozen import Frozen, as_real, untrained, written
+from sojourn.tasks.measures import Accuracy
 from sojourn.tasks.task import (
     CPU,
+    PROBED_RECORDS,
     BuiltInTask,
     Data,
     Examples,
     Measure,
+    Rows,
     Task,
     as_examples,
     digest_tensors,
@@ -49,11 +54,8 @@ if TYPE_CHECKING:
 EVALUATION_BATCH = 250  # small enough to stay in the processor's cache
 TRIAL_RECORDS, OUTLIER_SCALE = 4, 100
 MAX_LABEL_WIDTH = 1000  # a wider target is taken for an image or a sequence
-MAX_MEMORY_SHARE = 0.5  # for the outputs, since a measure needs room to work in
 # A metric cannot take these names, which are the other columns of rounds.csv.
 RESERVED_NAMES = ("round", "virtual_s", "wall_s", "scheduled", "delivered", "loss", "private_steps")
-_CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
-_PLAIN_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCEWithLogitsLoss)
 
 log = logging.getLogger("flwr.sojourn")
 
@@ -64,44 +66,31 @@ class PreparedTask:
     If it is `private`, the vehicles' records shape nothing, and no single one can stop the start.
     """
 
+    validation: Examples | None
+
     def __init__(self, task: Task, seed: int, private: bool = False) -> None:
         self._private = private
+        self._ignored_labels: set[int] = set()
         self.method: Method | None = None  # of DP-SGD, once it is chosen
-        self.vehicles = [
-            _checked(data, f"vehicle {i}", may_be_empty=True)
-            for i, data in enumerate(task.vehicles)
-        ]
-        if not self.vehicles:
-            raise InputError("The task has no vehicles.")
-        if task.test is None:
-            raise InputError("The task has no test data. Give it `test`, or `collect`.")
-        if not (private or task.collect or any(self.vehicles)):
-            raise InputError("None of the task's vehicles has any data.")
-        self.test = _checked(task.test, "the test set")
-        self.validation = None
-        if task.validation is not None:
-            self.validation = _checked(task.validation, "the validation set")
         self.optimizer = partial(with_master_weights, task.optimizer) if task.optimizer else None
-        holders = () if private else (i for i, data in enumerate(self.vehicles) if data)
-        first = next(iter(holders), None)
-        self.trial_data = self.test if first is None else self.vehicles[first]
-        trial_name = "the test set" if first is None else f"vehicle {first}"
         with blamed("The task cannot make its model"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            self.model = task.model()
+            self.model = _made_model(task)
             self.frozen = frozen_layers(self.model)
             self.model.eval()
+            trial_name = self._read(task)
             # Lazy layers draw their weights on the first call, which must be seeded too.
             with blamed(f"The model does not fit the data of {trial_name}"), torch.no_grad():
                 inputs, targets = self.trial_data.batch(np.zeros(2, np.int64))
-                outputs = self.model(inputs)
-        labelled = not targets.is_floating_point() and isinstance(outputs, Tensor)
-        self.classes = None
-        if labelled and targets.ndim == 1 and outputs.ndim == 2 and outputs.shape[1] > 1:
-            self.classes = int(outputs.shape[1])
-        self.loss = task.loss or (nn.functional.cross_entropy if labelled else squared_error)
+                outputs, self.unused_columns = calling.fit(self.model, inputs)
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise InputError("The task's model has no weight to train: all of them are frozen.")
+        self._squeezes = self._squeezes_a_single_record(outputs)
+        self.loss = measures.choose_loss(task.loss, outputs, targets)
+        self.classes = measures.count_classes(self.loss, outputs, targets, 2)
+        self._accuracy = Accuracy(self.classes or 0, measures.ignore_index_of(self.loss))
         self._reported = task.reported_loss if isinstance(task, BuiltInTask) else None
-        self.metrics: dict[str, Measure] = {"accuracy": accuracy} if self.classes else {}
+        self.metrics: dict[str, Measure] = {"accuracy": self._accuracy} if self.classes else {}
         self.metrics = self.metrics if task.metrics is None else dict(task.metrics)
         if taken := [name for name in self.metrics if name in RESERVED_NAMES]:
             raise InputError(
@@ -110,6 +99,33 @@ class PreparedTask:
             )
         self.move_measures(CPU)  # an earlier run of the same task may have moved them
         self._try_out()
+
+    def _read(self, task: Task) -> str:
+        """Take in the task's data, and return the name of the part that is tried first."""
+        checked = partial(_checked, _reader(task, self.model))
+        self.vehicles = [
+            checked(data, f"vehicle {i}", may_be_empty=True) for i, data in enumerate(task.vehicles)
+        ]
+        if not self.vehicles:
+            raise InputError("The task has no vehicles.")
+        if task.test is None:
+            raise InputError("The task has no test data. Give it `test`, or `collect`.")
+        if not (self._private or task.collect or any(self.vehicles)):
+            raise InputError("None of the task's vehicles has any data.")
+        self.test, self.validation = checked(task.test, "the test set"), None
+        if task.validation is not None:
+            self.validation = checked(task.validation, "the validation set")
+        holders = () if self._private else (i for i, data in enumerate(self.vehicles) if data)
+        first = next(iter(holders), None)
+        self.trial_data = self.test if first is None else self.vehicles[first]
+        return "the test set" if first is None else f"vehicle {first}"
+
+    def _squeezes_a_single_record(self, outputs_of_two: Nest) -> bool:
+        with suppress(Exception), preserved(self.model), seeded(CPU), torch.no_grad():
+            outputs = self.model(self.trial_data.batch(np.zeros(1, np.int64))[0])
+            ranks = [[t.ndim for t in tensors_in(each)] for each in (outputs, outputs_of_two)]
+            return ranks[0] != ranks[1]
+        return True
 
     def start_training(self) -> None:
         """Put the model in train mode, except for the layers that the user has frozen."""
@@ -132,14 +148,16 @@ class PreparedTask:
         with preserved(self.loss):
             return untrained(self.model) - written(self.model, passes, has_own_trainer)
 
-    def trial_batch(self) -> tuple[Any, Any]:
+    def trial_batch(self) -> Batch:
         """Return a few public records, without a draw from the run's random streams."""
         with seeded(CPU):
             return self.test.batch(np.linspace(0, len(self.test) - 1, TRIAL_RECORDS).astype(int))
 
     def move_measures(self, device: torch.device) -> None:
-        self.loss = _moved(self.loss, device)
-        self.metrics = {name: _moved(each, device) for name, each in self.metrics.items()}
+        self.loss = measures.on_device(self.loss, device)
+        self.metrics = {
+            name: measures.on_device(each, device) for name, each in self.metrics.items()
+        }
 
     @cached_property
     def label_counts(self) -> Ints | None:
@@ -165,21 +183,17 @@ class PreparedTask:
     ) -> dict[str, float]:
         """Return the loss and the metrics on the data, or on its first `max_examples`."""
         self.move_measures(device)
-        model, measures = self.model.eval(), {"loss": self._reported or self.loss, **self.metrics}
-        count = int(min(len(data), max_examples))
-        batches = np.split(np.arange(count), range(EVALUATION_BATCH, count, EVALUATION_BATCH))
-        if not all(map(_is_mean, measures.values())):
-            outputs, targets = _all_outputs(model, data, batches, device)
-            return {name: float(measure(outputs, targets)) for name, measure in measures.items()}
-        sums, weights = dict.fromkeys(measures, 0.0), dict.fromkeys(measures, 0.0)
-        for rows in batches:
-            inputs, targets = data.batch(rows, device)
-            outputs = model(inputs)
-            for name, measure in measures.items():
-                if weight := _denominator(measure, targets):
-                    sums[name] += float(measure(outputs, targets)) * weight
-                    weights[name] += weight
-        return {name: sums[name] / (weights[name] or math.nan) for name in measures}
+        named = {"loss": self._reported or self.loss, **self.metrics}
+        batches = self._evaluation_batches(int(min(len(data), max_examples)))
+        return measures.scores(self.model.eval(), named, data, batches, device)
+
+    def _evaluation_batches(self, count: int) -> list[Ints]:
+        starts = range(EVALUATION_BATCH, count - self._squeezes, EVALUATION_BATCH)
+        return list(map(self.batchable, np.split(np.arange(count), starts)))
+
+    def batchable(self, rows: Ints) -> Ints:
+        """Take a lone record twice if the model would squeeze the batch's dimension away."""
+        return np.repeat(rows, 2) if self._squeezes and len(rows) == 1 else rows
 
     @torch.no_grad()
     def training_digest(self, device: torch.device = CPU) -> bytes:
@@ -189,15 +203,16 @@ class PreparedTask:
         """
         self.move_measures(CPU)
         found: list[Any] = [dropout_rates(self.model), sorted(self.metrics)]
-        measures = [self.loss, *(self.metrics[name] for name in sorted(self.metrics))]
+        taken = [self.loss, *(self.metrics[name] for name in sorted(self.metrics))]
         with preserved(self.model), seeded(device):
             if self.optimizer:
                 trained = [p for p in self.model.parameters() if p.requires_grad]
                 found += optimizer_settings(self.optimizer(trained))
-            if own := [each for each in measures if each not in _DEFAULT_MEASURES]:
+            if own := [each for each in taken if not measures.is_default(each)]:
                 inputs, targets = _varied_batch(self.test)
-                if digest_tensors([targets]) == digest_tensors([_varied_batch(self.test)[1]]):
-                    outputs = self.model.eval()(inputs.to(device))
+                again = _varied_batch(self.test)[1]
+                if digest_tensors(tensors_in(targets)) == digest_tensors(tensors_in(again)):
+                    outputs = self.model.eval()(moved(inputs, device))
                     found += [made_up_scores(each, outputs, targets) for each in own]
         return hashlib.sha256(repr(found).encode()).digest()
 
@@ -213,9 +228,13 @@ class PreparedTask:
                     continue
                 if self.classes:
                     self._count_labels(data)
+                elif not isinstance(data, Rows):  # records of varying length show only together
+                    count = len(data) if name in public else min(len(data), PROBED_RECORDS)
+                    for rows in self._evaluation_batches(count):
+                        data.batch(rows)
                 self._try_record(data, 0, tried)
         # On all of the data, since a metric such as the AUC may fail on a part of it.
-        if any(measure is not accuracy for measure in self.metrics.values()):
+        if any(not isinstance(measure, Accuracy) for measure in self.metrics.values()):
             for name, data in public.items():
                 with blamed(f"The metrics cannot be taken on {name}"), preserved(self.model):
                     self.evaluate(data, CPU)
@@ -235,46 +254,104 @@ class PreparedTask:
 
     def _try_record(self, data: Examples, row: int, tried: set[Any]) -> None:
         inputs, targets = data.batch(np.full(2, row))
-        if (form := (inputs.shape, inputs.dtype, targets.shape, targets.dtype)) not in tried:
-            with preserved(self.model, self.loss):
-                self.loss(self.model(inputs), targets).backward()
-            tried.add(form)
+        if (form := tuple((t.shape, t.dtype) for t in tensors_in((inputs, targets)))) in tried:
+            return
+        with preserved(self.model, self.loss), warnings.catch_warnings():
+            warnings.filterwarnings("error", "Using a target size")  # torch would broadcast them
+            self.loss(self.model(inputs), targets).backward()
+        tried.add(form)
 
     def _count_usable_labels(self, data: Examples) -> Ints:
-        classes = self.classes or 0
         labels = np.array(_readable_labels(data), np.int64)
-        labels = labels[(labels >= 0) & (labels < classes)]
-        if len(labels) < len(data):
+        counted = self._accuracy.counts(labels)
+        if np.count_nonzero(counted | (labels == self._accuracy.ignored)) < len(data):
             log.warning("A vehicle has records without a usable label. DP-SGD leaves them out.")
-        return np.bincount(labels, minlength=classes)
+        return np.bincount(labels[counted], minlength=self.classes or 0)
 
     def _count_labels(self, data: Examples) -> Ints:
-        labels = data.all_targets().numpy()
-        if labels.min() < 0 or labels.max() >= (self.classes or 0):
+        labels = data.all_targets().flatten().numpy()
+        counted = self._accuracy.counts(labels)
+        _, firsts = np.unique(labels, return_index=True)
+        if not all(counted[row] or self._is_ignored(data, row) for row in firsts):
+            has_one_logit = self.loss is measures.logistic_loss
             raise ValueError(
-                f"labels run from {labels.min()} to {labels.max()}, for {self.classes} outputs"
+                f"labels run from {labels.min()} to {labels.max()}, for "
+                + (
+                    "one output. For regression, make them floats"
+                    if has_one_logit
+                    else f"{self.classes} outputs"
+                )
             )
-        return np.bincount(labels, minlength=self.classes or 0)
+        return np.bincount(labels[counted], minlength=self.classes or 0)
+
+    def _is_ignored(self, data: Examples, row: int) -> bool:
+        """Tell whether the loss passes over this record's label, as for an `ignore_index`."""
+        inputs, targets = data.batch(np.full(2, row))
+        if (label := int(targets.flatten()[0])) not in self._ignored_labels:
+            with suppress(Exception), preserved(self.model, self.loss), torch.enable_grad():
+                logits = measures.logits_of(outputs := self.model(inputs))
+                if (
+                    not torch.autograd.grad(self.loss(outputs, targets), logits)[0]
+                    .nan_to_num()
+                    .any()
+                ):
+                    self._ignored_labels.add(label)
+        return label in self._ignored_labels
+
+
+def readable(task: Task) -> Task:
+    """Return the task with all that it holds or collects as Examples, for a `Collection`."""
+    if isinstance(task, BuiltInTask) or (collect := task.collect) is None:
+        return task
+    with blamed("The task cannot make its model"), torch.random.fork_rng(devices=[]):
+        read = partial(_examples_or_none, reader=_reader(task, task.model()))
+    with blamed("The task's data cannot be used"):
+        return replace(
+            task,
+            vehicles=list(map(read, task.vehicles)),
+            test=read(task.test),
+            validation=read(task.validation),
+            collect=lambda drive: read(collect(drive)),
+        )
+
+
+def _examples_or_none(data: Data | None, reader: Reader) -> Any:
+    return None if data is None else as_examples(data, reader)
+
+
+def _reader(task: Task, model: nn.Module) -> Reader:
+    return Reader(task.collate, any(p.dtype == torch.float64 for p in model.parameters()))
+
+
+def _made_model(task: Task) -> nn.Module:
+    if isinstance(task.model, nn.Module):
+        raise InputError("The task's `model` must make a model. Give the class, or a function.")
+    model = task.model()
+    for hook in model._state_dict_hooks.values():
+        if isinstance(hook, Frozen):  # the function has given this very model to an earlier run
+            hook.hidden = False
+    return model
 
 
 def _readable_labels(data: Examples) -> list[int]:
     """Return one label for each record that has one, whatever is wrong with the others."""
 
-    def as_labels(targets: Tensor) -> list[int]:
-        if targets.ndim != 1 or targets.is_floating_point():
+    def as_labels(targets: Tensor, records: int) -> list[int]:
+        if targets.numel() != records or targets.is_floating_point():
             raise ValueError("the targets are no class labels")
-        return targets.tolist()
+        return targets.flatten().tolist()
 
-    with suppress(Exception):
-        return as_labels(data.all_targets())
+    if isinstance(data, Rows):
+        with suppress(Exception):
+            return as_labels(data.all_targets(), len(data))
     labels = []
     for row in range(len(data)):
         with suppress(Exception):
-            labels += as_labels(data.batch(np.array([row]))[1])
+            labels += as_labels(data.batch(np.array([row]))[1], 1)
     return labels
 
 
-def _varied_batch(data: Examples) -> tuple[Tensor, Tensor]:
+def _varied_batch(data: Examples) -> Batch:
     """Return a batch from all over the data, in which even a rare class takes part."""
 
     def spread(rows: Ints) -> Ints:
@@ -282,9 +359,12 @@ def _varied_batch(data: Examples) -> tuple[Tensor, Tensor]:
 
     with seeded(CPU):
         rows = spread(np.arange(len(data)))
-        if data.batch(rows[:1])[1].numel() <= MAX_LABEL_WIDTH:
-            _, firsts = np.unique(widened(data.all_targets()).numpy(), return_index=True, axis=0)
-            rows = np.concatenate([rows, spread(firsts)])
+        first = data.batch(rows[:1])[1]
+        if isinstance(first, Tensor) and first.numel() <= MAX_LABEL_WIDTH:
+            with suppress(RuntimeError):  # targets of varying length make no table
+                if len(targets := widened(data.all_targets()).numpy()) == len(data):
+                    firsts = np.unique(targets, return_index=True, axis=0)[1]
+                    rows = np.concatenate([rows, spread(firsts)])
         return data.batch(rows)
 
 
@@ -292,9 +372,9 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _checked(data: Data, name: str, may_be_empty: bool = False) -> Examples:
+def _checked(reader: Reader, data: Data, name: str, may_be_empty: bool = False) -> Examples:
     with blamed(f"The data of {name} cannot be used"):
-        if not len(examples := as_examples(data)) and not may_be_empty:
+        if not len(examples := as_examples(data, reader)) and not may_be_empty:
             raise ValueError("it is empty")
         return examples
 
@@ -308,93 +388,6 @@ def blamed(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"{what}: {describe(error)}") from error
-
-
-def accuracy(outputs: Tensor, targets: Tensor) -> float:
-    return int((outputs.argmax(dim=1) == targets).sum()) / targets.numel()
-
-
-def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    # Reshaped, or outputs of (n, 1) and targets of (n,) would be broadcast to (n, n).
-    return functional.mse_loss(outputs.reshape(targets.shape), targets)
-
-
-_DEFAULT_MEASURES = (accuracy, squared_error, functional.cross_entropy)
-
-
-def _is_mean(measure: Any) -> bool:
-    """Tell whether a measure is known to be a mean, which needs no outputs to be kept."""
-    if type(measure) in _CLASS_LOSSES + _PLAIN_LOSSES:
-        return bool(measure.reduction == "mean")
-    return measure in (*_DEFAULT_MEASURES, functional.mse_loss)
-
-
-def _moved(measure: Any, device: torch.device) -> Any:
-    """Return the measure with its tensors, such as class weights, on the device."""
-    if isinstance(measure, nn.Module):
-        return measure.to(device)
-    if type(measure) is partial:
-        args, keywords = tree_map_only(
-            Tensor, lambda tensor: tensor.to(device), (measure.args, measure.keywords)
-        )
-        return partial(_moved(measure.func, device), *args, **keywords)
-    return measure
-
-
-def _denominator(measure: Any, targets: Tensor) -> float:
-    """Return what a mean over these targets divides by."""
-    by_class = measure is functional.cross_entropy or type(measure) in _CLASS_LOSSES
-    if not by_class or targets.is_floating_point():
-        return targets.numel()
-    counted = targets != getattr(measure, "ignore_index", -100)
-    if (weight := getattr(measure, "weight", None)) is None:
-        return int(counted.sum())
-    return float(weight[targets[counted].long()].float().sum())
-
-
-def _all_outputs(
-    model: nn.Module, data: Examples, batches: list[Any], device: torch.device
-) -> tuple[Any, Tensor]:
-    """Return the outputs and targets of all batches, as if they had been one."""
-    count, wholes = sum(map(len, batches)), list[Tensor]()
-    for rows in batches:
-        inputs, targets = data.batch(rows, device)
-        parts, structure = tree_flatten((model(inputs), targets))
-        if len(batches) == 1:
-            wholes = parts
-            break
-        if not wholes and all(_has_rows(part, len(rows)) for part in parts):
-            wholes = _room_for(parts, len(rows), count)
-        slices = [
-            whole.unflatten(0, (count, -1))[rows[0] : rows[-1] + 1].flatten(0, 1)
-            for whole in wholes
-        ]
-        if [piece.shape for piece in slices] != [getattr(part, "shape", None) for part in parts]:
-            # Such outputs cannot be joined, so the model has to take all examples at once.
-            return _all_outputs(model, data, [np.arange(count)], device)
-        for piece, part in zip(slices, parts, strict=True):
-            piece.copy_(part)
-    return tree_unflatten(wholes, structure)  # type: ignore[no-any-return]
-
-
-def _has_rows(part: Any, examples: int) -> bool:
-    return isinstance(part, Tensor) and part.ndim > 0 and len(part) % examples == 0
-
-
-def _room_for(parts: list[Tensor], examples: int, count: int) -> list[Tensor]:
-    size_gb = sum(part.nbytes for part in parts) / examples * count / 1e9
-    if size_gb > MAX_MEMORY_SHARE * _memory_gb(parts[0].device):
-        raise InputError(
-            f"The task's own loss and metrics need the model's outputs for all {count} examples "
-            f"at once, and those take {size_gb:.1f} GB. Give it fewer test or validation examples."
-        )
-    return [part.new_empty(len(part) // examples * count, *part.shape[1:]) for part in parts]
-
-
-def _memory_gb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return float(torch.cuda.get_device_properties(device).total_memory / 1e9)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9
 
 
 def to_arrays(model: nn.Module, received: ArrayRecord | None = None) -> ArrayRecord:

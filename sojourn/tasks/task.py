@@ -11,10 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn, optim
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from sojourn.numerics import Ints
 from sojourn.privacy.torch_models import preserved, seeded, widened
+from sojourn.tasks.batches import (
+    Batch,
+    Collate,
+    Nest,
+    Reader,
+    Zipped,
+    mapped,
+    moved,
+    split,
+    tensors_in,
+)
+from sojourn.tasks.batches import as_tensor as as_tensor
 from sojourn.tasks.drives import Drive
 
 CPU = torch.device("cpu")
@@ -30,14 +42,16 @@ class Examples(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[Tensor, Tensor]: ...
+    def batch(self, rows: Ints, device: torch.device = CPU) -> Batch: ...
 
-    def tensors(self) -> tuple[Tensor, Tensor]:
+    def tensors(self) -> Batch:
         return self.batch(np.arange(len(self)))
 
-    def all_targets(self) -> Tensor:
+    def all_targets(self) -> Nest:
         rows = np.arange(len(self))
-        return torch.cat([self.batch(rows[at : at + 256])[1] for at in range(0, len(rows), 256)])
+        return _concatenated(
+            [self.batch(rows[at : at + 256])[1] for at in range(0, len(rows), 256)]
+        )
 
     def subset(self, rows: Ints) -> "Examples":
         return _Joined([self], rows)
@@ -51,30 +65,34 @@ class Examples(ABC):
 class Rows(Examples):
     """Some rows of tensors that many vehicles share. Images stay bytes until they are drawn."""
 
-    inputs: Tensor
-    targets: Tensor
+    inputs: Nest
+    targets: Nest
     rows: Ints
     pixels: tuple[float, float] | None = None  # mean and deviation to normalise bytes by
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[Tensor, Tensor]:
+    def batch(self, rows: Ints, device: torch.device = CPU) -> Batch:
         index = torch.from_numpy(self.rows[rows])
-        inputs = self.inputs.index_select(0, index).to(device)
+
+        def drawn(tensor: Tensor) -> Tensor:
+            return tensor.index_select(0, index).to(device)
+
+        inputs = mapped(drawn, self.inputs)
         if self.pixels:
             mean, deviation = self.pixels
             inputs = inputs.float().sub_(255 * mean).div_(255 * deviation)
-        return inputs, self.targets.index_select(0, index).to(device)
+        return inputs, mapped(drawn, self.targets)
 
-    def all_targets(self) -> Tensor:
-        return self.targets[self.rows]
+    def all_targets(self) -> Nest:
+        return mapped(lambda tensor: tensor[self.rows], self.targets)
 
     def subset(self, rows: Ints) -> Self:
         return replace(self, rows=self.rows[rows])
 
     def sources(self) -> list[Any]:
-        return [self.inputs, self.targets]
+        return tensors_in((self.inputs, self.targets))
 
 
 @dataclass(frozen=True)
@@ -82,16 +100,22 @@ class _Items(Examples):
     """A torch Dataset, read on each draw, so that its augmentation stays random."""
 
     dataset: Any
+    reader: Reader
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[Tensor, Tensor]:
-        inputs, targets = default_collate([self.dataset[row] for row in rows.tolist()])
-        return as_tensor(inputs).to(device), as_tensor(targets).to(device)
+    def batch(self, rows: Ints, device: torch.device = CPU) -> Batch:
+        return _collated(self.reader, [self.dataset[row] for row in rows.tolist()], device)
 
     def sources(self) -> list[Any]:
-        return [self.dataset.dataset if isinstance(self.dataset, Subset) else self.dataset]
+        whole = self.dataset.dataset if isinstance(self.dataset, Subset) else self.dataset
+        return [whole, self.reader]
+
+
+def _collated(reader: Reader, records: list[Any], device: torch.device) -> Batch:
+    inputs, targets = reader.batch(records)
+    return moved(inputs, device), moved(targets, device)
 
 
 @dataclass(frozen=True)
@@ -104,14 +128,18 @@ class _Joined(Examples):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[Tensor, Tensor]:
+    def batch(self, rows: Ints, device: torch.device = CPU) -> Batch:
         starts, rows = np.cumsum([0, *map(len, self.parts)]), self.rows[rows]
         owners = np.searchsorted(starts, rows, side="right") - 1
+        parts: list[Any] = [self.parts[owner] for owner in owners]
+        if all(isinstance(part, _Items) for part in parts):  # so that they are padded alike
+            places = zip(parts, (rows - starts[owners]).tolist(), strict=True)
+            return _collated(parts[0].reader, [part.dataset[row] for part, row in places], device)
         drawn = [
             self.parts[i].batch(rows[owners == i] - starts[i], device) for i in np.unique(owners)
         ]
         order = np.argsort(np.argsort(owners, kind="stable"))
-        inputs, targets = (torch.cat(side)[order] for side in zip(*drawn, strict=True))
+        inputs, targets = mapped(lambda tensor: tensor[order], _concatenated(drawn))
         return inputs, targets
 
     def subset(self, rows: Ints) -> Self:
@@ -134,44 +162,45 @@ def join(parts: Sequence[Examples]) -> Examples:
             rows.append(inner.rows + sum(map(len, pieces)))
             pieces += inner.parts
         return _Joined(pieces, np.concatenate(rows))
-    if all(p.inputs is alike[0].inputs and p.targets is alike[0].targets for p in alike):
+    if len({tuple(map(id, part.sources())) for part in alike}) == 1:
         return replace(alike[0], rows=np.concatenate([part.rows for part in alike]))
-    inputs = torch.cat([part.inputs[part.rows] for part in alike])
-    targets = torch.cat([part.all_targets() for part in alike])
+    inputs, targets = _concatenated([replace(part, pixels=None).tensors() for part in alike])
     return Rows(inputs, targets, np.arange(count), alike[0].pixels)
 
 
-Data = Examples | Dataset[Any] | tuple[Any, Any]
+def _concatenated(nests: Sequence[Nest]) -> Nest:
+    return mapped(lambda *parts: torch.cat(parts), *nests)
 
 
-def as_examples(data: Data) -> Examples:
+Data = Examples | Dataset[Any] | tuple[Any, ...] | Mapping[str, Any]
+
+
+def as_examples(data: Data, reader: Reader = Reader()) -> Examples:  # noqa: B008
     if isinstance(data, Examples):
         return data
-    if isinstance(data, TensorDataset) and len(data.tensors) == 2:
-        data = data.tensors[0], data.tensors[1]
-    if not isinstance(data, tuple):
-        return _Items(data)
-    inputs, targets = (as_tensor(part) for part in data)
-    if len(inputs) != len(targets):
-        raise ValueError(f"it has {len(inputs)} inputs and {len(targets)} targets")
-    targets = targets if targets.is_floating_point() else targets.long()
-    return Rows(inputs, targets, np.arange(len(inputs)))
+    if isinstance(data, DataLoader):
+        raise ValueError(
+            "it is a DataLoader. Give its `dataset`, and its `collate_fn` as `collate`"
+        )
+    if isinstance(data, TensorDataset) and not reader.collate:
+        data = data.tensors
+    if not isinstance(data, tuple | Mapping):
+        return _Items(data, reader)
+    if reader.collate:
+        return _Items(Zipped(dict(data) if isinstance(data, Mapping) else data), reader)
+    inputs, targets = reader.columns(*split(data, "it"))
+    return Rows(inputs, targets, np.arange(len(tensors_in(targets)[0])))
 
 
-def as_tensor(values: Any) -> Tensor:
-    """Convert to a tensor, and NumPy's double precision to the single that models use."""
-    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
-    return tensor.float() if tensor.dtype == torch.float64 else tensor
-
-
-Measure = Callable[[Tensor, Tensor], Tensor | float]  # of outputs and targets
+Measure = Callable[[Nest, Nest], Tensor | float]  # of outputs and targets
 
 
 @dataclass(frozen=True)
 class Task:
     """What a fleet learns: a model, its data, and how it is trained and measured.
 
-    Data is a pair of inputs and targets, as tensors or arrays, or a Dataset of such pairs.
+    Data is a pair of inputs and targets, or a Dataset of such pairs or of dicts with a `label`.
+    Inputs, targets and the model's outputs may be tensors, or tuples and dicts of them.
 
     model: makes a new model.
     vehicles: each vehicle's data. The length is the fleet's size.
@@ -182,16 +211,18 @@ class Task:
     metrics: by name, each taken on the whole test set. They replace the default, `accuracy`.
     collect: returns the records that a vehicle gets on a Drive, or None. With it, `vehicles` may
         be left out, and so may `test` and `validation`, which then come from held-out trips.
+    collate: makes a batch from a list of records, as a DataLoader's `collate_fn` does.
     """
 
     model: Callable[[], nn.Module]
     vehicles: Sequence[Data] = ()
     test: Data | None = None
     validation: Data | None = None
-    loss: Callable[[Tensor, Tensor], Tensor] | None = None
+    loss: Callable[[Nest, Nest], Tensor] | None = None
     optimizer: Callable[[list[nn.Parameter]], optim.Optimizer] | None = None
     metrics: Mapping[str, Measure] | None = None
     collect: Callable[[Drive], Data | None] | None = None
+    collate: Collate | None = None
 
 
 @dataclass(frozen=True)
@@ -219,12 +250,12 @@ def digest_tensors(tensors: Iterable[Tensor]) -> bytes:
 
 def digest_data(parts: Iterable[Examples]) -> bytes:
     """Return a digest by which a resumed run notices that its data has changed."""
-    state, shared = hashlib.sha256(), dict[tuple[int, int], bytes]()
+    state, shared = hashlib.sha256(), dict[tuple[int, ...], bytes]()
     for part in parts:
         state.update(len(part).to_bytes(8))
         if isinstance(part, Rows):
-            if (key := (id(part.inputs), id(part.targets))) not in shared:
-                shared[key] = digest_tensors([part.inputs, part.targets])
+            if (key := tuple(map(id, part.sources()))) not in shared:
+                shared[key] = digest_tensors(part.sources())
             state.update(shared[key] + part.rows.tobytes())
         else:
             state.update(_digest_dataset(part))
@@ -254,7 +285,11 @@ def _digest_rows(data: Examples, rows: range, sides: list[int]) -> bytes:
                 record = data.batch(np.array([row]))
             except Exception:  # training leaves such a record out too
                 continue
-            yield from (record[side] for side in sides)
+            for leaf in tree_leaves([record[side] for side in sides]):
+                if isinstance(leaf, str | int | float):  # as `collate` may return
+                    leaf = torch.tensor(list(repr(leaf).encode()))
+                if isinstance(leaf, Tensor):
+                    yield leaf
 
     with seeded(CPU):
         return digest_tensors(tensors())
@@ -283,7 +318,7 @@ def dropout_rates(model: nn.Module) -> list[str]:
     ]
 
 
-def made_up_scores(measure: Measure, outputs: Any, targets: Tensor) -> list[str]:
+def made_up_scores(measure: Measure, outputs: Nest, targets: Nest) -> list[str]:
     """Return what a measure gives for fixed probabilities and logits, shaped like `outputs`.
 
     Scores are rounded so that machines agree. One that fails, or stays random, is left empty.
@@ -292,13 +327,16 @@ def made_up_scores(measure: Measure, outputs: Any, targets: Tensor) -> list[str]
     def made_up(like: Tensor, low: float, high: float) -> Tensor:
         shares = (torch.arange(like.numel()).remainder(1009) ** 2 * 31 % 1009 + 0.5) / 1009
         values = (low + (high - low) * shares).reshape(like.shape)
+        if like.dtype == torch.float64:
+            return values.double()
         return values if like.is_floating_point() else torch.zeros_like(like, device=CPU)
 
     def score(low: float, high: float) -> str:
         fixed = tree_map_only(Tensor, partial(made_up, low=low, high=high), outputs)
         try:
             with preserved(measure), seeded(CPU):
-                return repr(float(measure(fixed, widened(targets).clone())))
+                copies = tree_map_only(Tensor, lambda each: widened(each).clone(), targets)
+                return repr(float(measure(fixed, copies)))
         except Exception:
             return ""
 

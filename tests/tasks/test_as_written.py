@@ -98,7 +98,7 @@ def test_outputs_of_several_parts_are_measured_whole(extra):
 
 
 def test_outputs_too_large_to_hold_are_refused_only_where_a_measure_needs_them(monkeypatch):
-    monkeypatch.setattr("sojourn.tasks.prepared.MAX_MEMORY_SHARE", 0)
+    monkeypatch.setattr("sojourn.tasks.measures.MAX_MEMORY_SHARE", 0)
     task = PreparedTask(task_of(loss=nn.CrossEntropyLoss(WEIGHTS)), seed=0)
     assert task.evaluate(task.test, CPU)["loss"] == pytest.approx(
         task.loss(task.model(X), Y).item()

@@ -24,6 +24,7 @@ from sojourn.client.workload import Workload, device_of
 from sojourn.config import Config, registry, settings
 from sojourn.config.plugins import describe
 from sojourn.errors import InputError
+from sojourn.tasks import given
 
 # These two keys travel to Ray's workers beside the run's settings.
 WORKLOAD_KEY, GPU_KEY = "broadcast", "on-gpu"
@@ -68,7 +69,7 @@ def _take_over(config: Config, packed: bytes | None) -> None:
 def _warn_of_loading_anew(config: Config, error: Exception) -> None:
     """Warn, or raise if the run names code that a worker has no way to import."""
     problem = f"The task cannot be pickled for the workers ({describe(error)})"
-    if any(name.startswith("__main__:") for name in _workers_code(config)):
+    if any(name.startswith(("__main__:", given.NAME)) for name in _workers_code(config)):
         raise InputError(f"{problem}. Move it to a file of its own, so that they can import it.")
     log.warning("%s, so each makes it anew. Seed any data that it draws.", problem)
 
