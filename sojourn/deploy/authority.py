@@ -5,10 +5,10 @@ import itertools
 import re
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from cryptography.exceptions import UnsupportedAlgorithm
 
 from sojourn.config import Config, registry, settings
@@ -25,15 +25,21 @@ from sojourn.deploy.documents import (
     Members,
     Request,
 )
+from sojourn.deploy.drives import HISTORY, write_history
 from sojourn.deploy.positions import check_source
 from sojourn.errors import InputError, RefusedError
 from sojourn.privacy import keys
 from sojourn.privacy.budget import fair_updates
 from sojourn.privacy.vault import FileVault
 from sojourn.server import factory
+from sojourn.simulation.drives import Past
 from sojourn.simulation.placement import parse_positions, place
-from sojourn.simulation.traffic.sources import open_traffic
+from sojourn.simulation.traffic.frames import Projection
+from sojourn.simulation.traffic.sources import identify, open_traffic
 from sojourn.storage.files import write_atomically
+from sojourn.tasks.collection import Collection
+from sojourn.tasks.drives import History
+from sojourn.tasks.factory import MOTION_TASK
 from sojourn.tasks.factory import load as load_task
 
 DEFAULT_PORT, FIRST_HELPER = 9443, 1_000_000
@@ -73,8 +79,9 @@ class Deployment:
             offered = terms.Terms.of(self._invitation)
             request = hosts.make_node(self.folder / name, offered, role, share, position)
             code = str(self._invitation.settings.get("task.name")).rpartition(":")[0]
-            if role == "vehicle" and (source := self._public / Path(code).name).is_file():
-                shutil.copyfile(source, self.folder / name / "trainer" / source.name)
+            for source in (self._public / Path(code).name, self._public / HISTORY):
+                if role == "vehicle" and source.is_file():
+                    shutil.copyfile(source, self.folder / name / "trainer" / source.name)
         _check(request, role, members)
         signing_key = bytes.fromhex(request.signing_key)
         members.append(
@@ -172,6 +179,9 @@ def set_up(
 ) -> keys.Roster:
     """Check all input, and then write a new deployment. Without `server`, it is the demo."""
     (host, port), values = _host_and_port(server or DEMO_HOST), _deployable(config, vehicles)
+    history, projection = _history(settings.load(values))
+    if config.task.name in settings.NAMED_TASKS and not config.fleet.declared_examples:
+        values["fleet.declared-examples"] = _mean_examples(settings.load(values), history)
     if not server:  # the feed and the server must agree on where the RSUs stand
         values["roadside.positions"] = _rsu_positions(settings.load(values))
     elif parse_positions(config.roadside.positions) is not None and not origin:
@@ -193,6 +203,8 @@ def set_up(
     certificate = hosts.make_server(folder / "server", host, port, values)
     for path in files.values():
         shutil.copyfile(path, folder / "server" / "public" / path.name)
+    if history.test:
+        write_history(folder / "server" / "public" / HISTORY, history, projection)
     (folder / "authority").mkdir(0o700)
     authority = keys.Authority(FileVault.create(folder / "authority" / hosts.VAULT))
     Members(members=[], origin=origin).write(folder / "server" / "public" / MEMBERS)
@@ -216,6 +228,31 @@ def _rsu_positions(config: Config) -> str:
     return "; ".join(f"{x_m:.0f},{y_m:.0f}" for x_m, y_m in cells.centres_m)
 
 
+def _history(config: Config) -> tuple[History, Projection | None]:
+    """Return the drives that hosts need for a task that collects, since they have no SUMO."""
+    task = config.task
+    if not (
+        task.name == MOTION_TASK or task.partition == "road" or config.is_given("task.history-s")
+    ):
+        return History([], [], []), None
+    with contextlib.closing(Past(config)) as past:
+        history = past()
+        projection = past.rest.projection() if past.rest else None
+    if identify(config.traffic.source)[0] not in ("table", "gpx"):
+        return history, projection
+    if task.partition == "road":
+        raise InputError("On real hosts, task.partition=road needs traffic that SUMO simulates.")
+    return replace(history, fleet=[]), projection  # real drivers' trips go to no other's host
+
+
+def _mean_examples(config: Config, history: History) -> int:
+    task = load_task(config, lambda: history)
+    if task.collect and not history.fleet:
+        return round(config.task.history_s)  # motion makes a record each second
+    shares = Collection(task, config, history).task.vehicles if task.collect else task.vehicles
+    return max(1, sum(map(len, shares)) // len(shares))  # type: ignore[arg-type]
+
+
 def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
     """Return the settings for a real fleet of this size, or raise if there can be none."""
     terms.check_private(config)
@@ -229,9 +266,8 @@ def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
     usual = settings.defaults()
     given = {key: value for key, value in settings.given(config).items() if value != usual[key]}
     if config.task.name in settings.NAMED_TASKS:  # public data, shared out for a trial
-        values |= {"fleet.size": max(vehicles, cohort), "task.partition": "iid"}
-        shares = load_task(settings.load(values | given)).vehicles
-        values["fleet.declared-examples"] = round(np.mean([len(share) for share in shares]))  # type: ignore[arg-type]
+        values["fleet.size"] = max(vehicles, cohort)
+        values |= {} if config.task.name == MOTION_TASK else {"task.partition": "iid"}
     elif not config.fleet.declared_examples:
         raise InputError(
             "Say how much data a vehicle makes known: --set fleet.declared-examples=N."

@@ -19,6 +19,7 @@ from sojourn.errors import InputError
 
 GPSD_PORT = 2947
 STALE_S = 3.0
+DEGREE_M = 111_200.0  # of latitude
 
 Locate = Callable[[], Fix | None]
 
@@ -30,6 +31,11 @@ def check_source(source: str) -> None:
         if source == "parked" or (is_known and address.port != 0):
             return
     raise InputError(f"position is {source!r}, and not parked, gpsd://HOST:PORT or a feed's URL.")
+
+
+def is_simulated_source(source: str, server: str) -> bool:
+    """Say whether a vehicle stands still for a trial, or follows the demo's feed."""
+    return source == "parked" or urlsplit(source).netloc == server
 
 
 def locator(source: str, client: httpx.Client) -> Locate:
@@ -56,8 +62,13 @@ class Gpsd:
         threading.Thread(target=self._follow, args=[(host, port)], daemon=True).start()
 
     def latest(self) -> Fix | None:
+        """Return the last fix, carried on to the present at its velocity."""
         heard_s, fix = self._heard
-        return fix if time.monotonic() - heard_s < STALE_S else None
+        if fix is None or (age_s := time.monotonic() - heard_s) >= STALE_S:
+            return None
+        (lon, lat), (east, north) = fix.position, np.multiply(fix.velocity_mps, age_s / DEGREE_M)
+        position = float(lon + east / math.cos(math.radians(lat))), float(lat + north)
+        return fix.model_copy(update={"position": position})
 
     def _follow(self, address: tuple[str, int]) -> None:
         while True:

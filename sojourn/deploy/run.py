@@ -23,6 +23,7 @@ from sojourn.server.factory import LONGEST_S
 from sojourn.server.folder import ALIVE
 from sojourn.server.run import OnRound, Run
 from sojourn.server.summary import Summary
+from sojourn.simulation.drives import Past
 from sojourn.storage.state import State
 
 MESSAGE_SLACK_S = 15.0  # past the deadline, after which a node that never answered is free again
@@ -53,7 +54,8 @@ class DeployedRun(Run):
         super().__init__(config, resume=True)
 
     def _load_workload(self, config: Config, noised_counts: Floats | None) -> Workload:
-        return Supervised(config)
+        with contextlib.closing(Past(config)) as past:
+            return Supervised(config, history=past)
 
     def _enrol(self) -> tuple[Config, Roster | None]:
         config, roster = self.config, Roster.from_json(self._members.overview.roster)

@@ -74,6 +74,11 @@ class Trainer:
             return {"error": reply.error.reason}, RecordDict()
         return {}, reply.content
 
+    def log_drives(self) -> None:
+        """Start to learn from the vehicle's own drives. Their log lies beside the vault."""
+        if self._vehicle and (drive_log := self._vehicle.log_drives(self._vault.path.parent)):
+            drive_log.follow(self._locate)
+
     def send_beacon(self) -> None:
         vehicle, refuses = self._vehicle, bool(self._refusal)
         # Without a status it is not scheduled, so nobody pays for a batch that it would not fill.
@@ -124,6 +129,7 @@ class Trainer:
         times, began_s = config_of(message), time.monotonic()
         left_s = times.get(records.STOP_AT, math.inf) - self._now_s()
         context.run_config = vehicle.prepare(message, asked, left_s)
+        context.state = vehicle.state()
         context.node_config[UNMASKED_SETTING] = not vehicle.must_mask
         try:
             reply = app(message, context)
@@ -142,6 +148,7 @@ def _refuse(message: Message, context: Context) -> Message:
 
 def serve(folder: Path, vault: Path, socket: Path) -> None:
     trainer = Trainer(folder, vault)
+    trainer.log_drives()
 
     class Handler(socketserver.BaseRequestHandler):
         def handle(self) -> None:

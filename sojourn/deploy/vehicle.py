@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,14 +11,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Message
+from flwr.app import Message, RecordDict
 
 from sojourn.client.app import keep_workload
 from sojourn.client.supervised import Supervised
 from sojourn.client.training import Trainer, prepare_process
+from sojourn.client.workload import COLLECTED
 from sojourn.config import settings
 from sojourn.deploy.beacons import Fix, Status
 from sojourn.deploy.documents import TrainerSettings
+from sojourn.deploy.drives import HISTORY, LOG, DriveLog, read_history
+from sojourn.deploy.positions import is_simulated_source
 from sojourn.deploy.terms import check_private
 from sojourn.errors import InputError, RefusedError
 from sojourn.numerics import Ints
@@ -26,6 +30,8 @@ from sojourn.privacy.ledger import Account, Ledger, SecureNoise
 from sojourn.privacy.vault import MemoryVault, Vault
 from sojourn.protocol.fleet import Assignment, amend
 from sojourn.protocol.masked_round import A_RUN_MAY_SET
+from sojourn.tasks.drives import Drive
+from sojourn.tasks.factory import MOTION_TASK
 from sojourn.tasks.partition import evenness
 from sojourn.tasks.task import CPU, Examples
 
@@ -67,7 +73,16 @@ class Vehicle:
             raise InputError(
                 "A real node needs fleet.declared-examples, to keep its true size secret."
             )
-        workload = self._workload = Supervised(self._floor)
+        history, self._projection = read_history(folder / HISTORY)
+        # With `road`, each host lays out the same data set, so two could drive past one record.
+        is_laid_out = config.task.partition == "road"
+        if not history.test and (is_laid_out or config.task.name == MOTION_TASK):
+            raise InputError(f"The task needs {folder / HISTORY}. Copy it from server/public.")
+        self._logs_drives = not (is_laid_out or is_simulated_source(own.position, own.server))
+        if self._logs_drives:
+            history = replace(history, fleet=[])
+        workload = self._workload = Supervised(self._floor, history=lambda: history)
+        self._collecting = threading.Lock()
         assert workload.budget is not None  # `check_private` has seen to it
         if own.share >= len(workload.data):
             raise InputError(
@@ -86,7 +101,33 @@ class Vehicle:
     def must_mask(self) -> bool:
         return self._floor.secure_aggregation.enabled
 
-    def status(self, fix: Fix | None) -> Status:
+    def log_drives(self, folder: Path) -> DriveLog | None:
+        """Return a log whose drives become this vehicle's records, if it is to collect any."""
+        collection = self._workload.collection
+        if collection is None or not self._logs_drives:
+            return None
+
+        def take(drive: Drive) -> None:
+            with self._collecting:
+                collection.add(drive)
+
+        return DriveLog(folder / LOG, self._share, take, self._projection, collection.retention_s)
+
+    def state(self) -> RecordDict:
+        """Return the state for a local update, which brings the records collected so far."""
+        added = None
+        if collection := self._workload.collection:
+            with self._collecting:
+                added = collection.pack(self._share, collection.driven_s[self._share])
+        return RecordDict({COLLECTED: added} if added else {})
+
+    def status(self, fix: Fix | None) -> Status | None:
+        """Return None until the vehicle has driven enough to have data worth its budget."""
+        collection, workload = self._workload.collection, self._workload
+        if collection and self._logs_drives and not any(workload.data):
+            wanted_s = min(self._floor.task.history_s, collection.retention_s / 2)
+            if collection.driven_s[self._share] < wanted_s:
+                return None
         account, epsilon_spent = self._spending
         return Status(
             fix=fix,

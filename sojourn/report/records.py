@@ -15,6 +15,7 @@ from sojourn.config.recipes import RADIO_TASK, recipe
 from sojourn.errors import InputError
 
 FORMAT = 1
+COLLECTED_MAP = "collected.json"
 
 Table = dict[str, NDArray[Any]]  # an empty cell is NaN
 
@@ -51,6 +52,11 @@ class RunRecords:
     @cached_property
     def scene(self) -> dict[str, Any]:
         return _json(self.folder / "scene.json")
+
+    @cached_property
+    def collected(self) -> dict[str, Any] | None:
+        """Where the data was collected, for a task whose vehicles collect it on the road."""
+        return _json(path) if (path := self.folder / COLLECTED_MAP).is_file() else None
 
     @property
     def score(self) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.patches import Circle
 from matplotlib.ticker import MaxNLocator
 
 from sojourn.privacy.budget import Budget, rounded_up
@@ -16,6 +17,12 @@ from sojourn.report.records import RunRecords
 from sojourn.scheduler.objective import jain_index
 
 MAX_POINTS, MAX_TIMELINE_ROWS, EPSILON_POINTS = 1500, 40_000, 6
+MAX_PLACES = 4000
+MOTION_LABELS = {
+    "constant_velocity_fde_m": "constant velocity, at 3 s",
+    "fde_m": "the model, at 3 s (FDE)",
+    "ade_m": "the model, over 1 to 3 s (ADE)",
+}
 _TIMELINE = ("round", "vehicle", "start_s", "downloaded_s", "trained_s", "upload_s", "end_s")
 
 
@@ -32,6 +39,10 @@ def write(folder: Path, summary: dict[str, Any] | None = None, exports: Iterable
         }
     if run.is_wrapped and not np.isfinite(run.attempts["predicted_sojourn_s"]).any():
         del figures["sojourn"]  # Flower's strategies predict none
+    if "constant_velocity_fde_m" in run.summary["metrics"]:
+        figures["motion"] = ("Error of the predicted position", partial(_motion, run))
+    if run.collected and run.collected["places"]:
+        figures["collected"] = ("Where the data was collected", partial(_collected, run))
     if run.summary["budget"]:
         figures["privacy"] = ("Privacy spent", partial(_privacy, run))
     path = folder / "report.html"
@@ -56,6 +67,31 @@ def _curve(run: RunRecords, score: str, against: str, axes: Axes) -> None:
     x, y = run.curve(against, score)
     axes.plot(x[rows := _thinned(len(x))], y[rows], marker="o" if len(x) < 10 else None)
     label_score(axes, score, against)
+
+
+def _motion(run: RunRecords, axes: Axes) -> None:
+    for name, label in MOTION_LABELS.items():
+        x, y = run.curve("virtual_s", name) if name in run.rounds else (np.empty(0),) * 2
+        axes.plot(x[rows := _thinned(len(x))], y[rows], label=label)
+    axes.set(xlabel=AXIS_TITLES["virtual_s"], ylabel="Test error, m", ylim=(0, None))
+    axes.legend(loc="lower left")
+
+
+def _collected(run: RunRecords, axes: Axes) -> None:
+    """Draw each place as a dot whose area follows its amount, in the colour of its district."""
+    assert run.collected
+    places = np.array(run.collected["places"])
+    total, districts = places[:, 2].sum(), len(set(places[:, 3]))
+    x_m, y_m, amounts, numbers = places[np.argsort(-places[:, 2])[:MAX_PLACES]].T
+    areas = 1 + 14 * np.minimum(amounts / np.quantile(amounts, 0.95), 2)
+    colours = [COLOURS[int(number) % len(COLOURS)] for number in numbers]
+    axes.scatter(x_m, y_m, areas, colours, linewidths=0, alpha=0.7)
+    for centre_m in run.scene["units_m"] if run.scene["radius_m"] else ():
+        axes.add_patch(Circle(centre_m, run.scene["radius_m"], fill=False, lw=0.6, ls="--"))
+    where = f" in {districts} districts" if districts > 1 else ""
+    axes.set_title(f"{total:,.0f} {run.collected['unit']}{where}; circles show coverage", size=9)
+    axes.set(xlabel="East, m", ylabel="North, m", position=(0.16, 0.15, 0.81, 0.76))
+    axes.set_aspect("equal", "datalim")
 
 
 def _outcomes(run: RunRecords, axes: Axes) -> None:

@@ -11,6 +11,8 @@ from sojourn.config import Config
 from sojourn.config.recipes import RADIO_TASK
 from sojourn.numerics import Floats
 from sojourn.privacy.keys import Roster
+from sojourn.report.records import COLLECTED_MAP
+from sojourn.rounds.dispatch import log
 from sojourn.server.run import OnRound, Run
 from sojourn.server.summary import Summary
 from sojourn.simulation.backends.builtin import BuiltInBackend, Enrolment
@@ -67,6 +69,16 @@ class SimulatedRun(Run):
         if self.workload.collection:
             grid.show_road(follow(self.config.seed, grid.beacon_s, self._backend.collect))
         return grid
+
+    def _finish(self, stop_reason: str) -> Summary:
+        if collection := self.workload.collection:
+            self._folder.write_json(COLLECTED_MAP, collection.on_map())
+            if collection.repeats and not self.workload.has_secret_noise:
+                log.warning(
+                    "%d collected records were left out, since a vehicle held them already.",
+                    collection.repeats,
+                )
+        return super()._finish(stop_reason)
 
     def state_dict(self) -> State:
         return super().state_dict() | {"backend": self._backend.state_dict()}

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from flwr.app import ConfigRecord
 
 from sojourn.config import Config
 from sojourn.config.recipes import noise_is_secret
@@ -19,6 +20,7 @@ from sojourn.tasks.streets import Streets
 from sojourn.tasks.task import BuiltInTask, Examples, Task, as_examples, join, record_digests
 
 MAP_CELL_M = 20.0
+RETENTION_S = 1800.0
 
 
 class Collection:
@@ -38,7 +40,7 @@ class Collection:
         if not test:
             raise InputError(
                 "The task collects no record on the trips that are held out for testing. "
-                "Give it more traffic or a longer task.history-s."
+                "Give it `test` data, more traffic or a longer task.history-s."
             )
         validation = task.validation or self._public(history.validation)
         with blamed("The task's data cannot be used"):
@@ -48,29 +50,44 @@ class Collection:
         # Under DP a record is charged to one ledger. Our own tasks never give one out twice.
         if config.privacy.enabled and not isinstance(task, BuiltInTask):
             self._digests = {d for held in parts for part in held for d in record_digests(part)}
-        holders: dict[int, int] = {}
+        holders, offered = dict[int, int](), [part for held in parts for part in held]
         for drive in history.fleet:
             vehicle = holders.setdefault(drive.trip, len(holders) % len(parts))
-            parts[vehicle] += self._own(replace(drive, vehicle=vehicle))
-        self._sources = _shared_sources(part for held in parts for part in held)
+            offered += (found := self._records(replace(drive, vehicle=vehicle)))
+            parts[vehicle] += self._take(found, drive)
+        self._sources = _shared_sources(offered)
         vehicles = [join(held) if held else nothing for held in parts]
         self.task = replace(task, vehicles=vehicles, test=test, validation=validation)
-        self._added: list[list[Examples]] = [[] for _ in parts]
-        self.counts: Ints = np.zeros(len(parts), np.int64)  # of the records added since round 1
+        # Each drive's records, with how long their vehicle had driven by its end.
+        self._added: list[list[tuple[float, Examples]]] = [[] for _ in parts]
+        self.retention_s = RETENTION_S
+        self.driven_s: Floats = np.zeros(len(parts))  # since round 1 began
+        self.counts: Ints = np.zeros(len(parts), np.int64)  # of the added records that are kept
 
     def add(self, drive: Drive) -> None:
-        if drive.trip not in self._held_out:
-            for part in self._own(drive):
-                self._added[drive.vehicle].append(part)
-                self.counts[drive.vehicle] += len(part)
+        if drive.trip in self._held_out:
+            return
+        vehicle, added = drive.vehicle, self._added[drive.vehicle]
+        self.driven_s[vehicle] += drive.time_s[-1] - drive.time_s[max(drive.first_new - 1, 0)]
+        driven_s = float(self.driven_s[vehicle])
+        added += [(driven_s, part) for part in self._take(self._records(drive), drive)]
+        # Twice as long, for the messages that are still under way.
+        added[:] = [each for each in added if each[0] > driven_s - 2 * self.retention_s]
+        self.counts[vehicle] = sum(map(len, self._kept(vehicle, driven_s)))
 
-    def added(self, vehicle: int, count: int) -> Examples:
-        """Return the first `count` records that this vehicle has added."""
-        self._added[vehicle] = [join(self._added[vehicle])]
-        return self._added[vehicle][0].subset(np.arange(count))
+    def added(self, vehicle: int, driven_s: float) -> Examples | None:
+        """Return what this vehicle held beside its first records, when it had driven this long."""
+        return join(parts) if (parts := self._kept(vehicle, driven_s)) else None
 
-    def pack(self, examples: Examples) -> bytes:
-        """Pickle records, without the data sets that a worker has already."""
+    def _kept(self, vehicle: int, driven_s: float) -> list[Examples]:
+        """Records go by their age, and never to make room, so that none can displace another."""
+        oldest_s = driven_s - self.retention_s
+        return [part for at_s, part in self._added[vehicle] if oldest_s < at_s <= driven_s]
+
+    def pack(self, vehicle: int, driven_s: float) -> ConfigRecord | None:
+        """Pickle what `added` gives, without the data sets that a worker has already."""
+        if (examples := self.added(vehicle, driven_s)) is None:
+            return None
         numbers = {id(source): number for number, source in enumerate(self._sources)}
 
         class Pickler(pickle.Pickler):
@@ -78,7 +95,7 @@ class Collection:
                 return numbers.get(id(value))
 
         Pickler(file := io.BytesIO()).dump(examples)
-        return file.getvalue()
+        return ConfigRecord({"records": file.getvalue()})
 
     def unpack(self, packed: bytes) -> Examples:
         sources = self._sources
@@ -89,15 +106,17 @@ class Collection:
 
         return Unpickler(io.BytesIO(packed)).load()  # type: ignore[no-any-return]
 
-    def on_map(self) -> Floats:
-        """Return rows of x, y, records and district, for the places where data was collected.
+    def on_map(self) -> dict[str, Any]:
+        """Return the places where data was collected, as rows of x, y, an amount and a district.
 
-        Where the records are private, the rows count fixes, and so show only where vehicles drove.
+        Where the records are private, the amounts are fixes, and so show only where vehicles drove.
         """
-        if isinstance(self._collect, Streets) and not self._is_secret:
-            return self._collect.on_map()
         cells = [(x + 0.5, y + 0.5, count, 0) for (x, y), count in sorted(self._on_map.items())]
-        return np.asarray(np.reshape(cells, (-1, 4)) * [MAP_CELL_M, MAP_CELL_M, 1, 1])
+        places = np.reshape(cells, (-1, 4)) * [MAP_CELL_M, MAP_CELL_M, 1, 1]
+        if isinstance(self._collect, Streets) and not self._is_secret:
+            places = self._collect.on_map()
+        unit = "fixes" if self._is_secret else "records"
+        return {"unit": unit, "places": places.round(2).tolist()}
 
     def _records(self, drive: Drive) -> list[Examples]:
         with blamed(
@@ -110,8 +129,8 @@ class Collection:
         parts = [part for drive in drives for part in self._records(drive)]
         return join(parts) if parts else None
 
-    def _own(self, drive: Drive) -> list[Examples]:
-        parts = [new for part in self._records(drive) if len(new := self._without_repeats(part))]
+    def _take(self, found: list[Examples], drive: Drive) -> list[Examples]:
+        parts = [new for part in found if len(new := self._without_repeats(part))]
         cells = np.floor(drive.position_m[drive.first_new :] / MAP_CELL_M).astype(int).tolist()
         if share := 1 if self._is_secret else sum(map(len, parts)) / len(cells):
             for x, y in cells:

@@ -11,6 +11,7 @@ from sojourn.numerics import Floats, stream
 
 NEIGHBOURS, NEIGHBOUR_RANGE_M = 16, 100.0
 NOBODY = -1  # the vehicle of a trip that is held out for testing or validation
+ARRAYS = ("time_s", "position_m", "velocity_mps", "neighbour_offset_m", "neighbour_velocity_mps")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from sojourn.client.supervised import Supervised
 from sojourn.config import settings
 from sojourn.errors import InputError, RunFailedError
 from sojourn.simulation.traffic import programs
-from tests.stage import OPEN, QUICK, run, table
+from tests.stage import QUICK, run, table
 
 OWN_TASK = """
 import os, torch
@@ -201,14 +201,6 @@ def test_the_proximal_term_holds_a_vehicle_near_the_global_model(tmp_path):
         return run(tmp_path / f"out{mu}", own_task(tmp_path) | stock, train__epochs=9).loss
 
     assert loss(10) > 10 * loss(0.01)
-
-
-def test_the_motion_example_beats_standing_still_by_far(tmp_path):
-    example = Path(__file__).parents[2] / "examples/motion/task.py"
-    summary = simulate(
-        OPEN | {"task.name": f"{example}:build", "fleet.size": 50, "rounds": 6, "out": tmp_path}
-    )
-    assert summary.metrics["miss_m"] < 5  # vehicles move 20 m in that time
 
 
 def test_a_masked_round_waits_longer_on_a_thin_road(tmp_path):

@@ -89,7 +89,7 @@ class BuiltInBackend:
             self._header_bits = 8 * Header.size(len(enrolment.helpers))
         self._pending: dict[str, Message] = {}
         self._answers: dict[str, Answer] = {}  # computed, and not yet fetched
-        self._collected: dict[str, int] = {}  # what its vehicle had added when a message was sent
+        self._driven_s: dict[str, float] = {}  # by its vehicle, when a message was sent
 
     def collect(self, drives: Iterable[Drive]) -> None:
         """Let the vehicles take up the records of these drives."""
@@ -105,7 +105,7 @@ class BuiltInBackend:
         pending = {name: message_state(message) for name, message in self._pending.items()}
         state = self._enrolment.state_dict() | {"steps_left": self.steps_left, "pending": pending}
         if self._workload.collection:
-            state["collected"] = self._collected
+            state["driven_s"] = self._driven_s
         if self._is_eager:  # these were charged at their size, and may not come out alike again
             answers = self._answers.items()
             state["answers"] = {i: vars(a) if isinstance(a, Envelope) else a for i, a in answers}
@@ -115,16 +115,16 @@ class BuiltInBackend:
         self._enrolment.load_state_dict(state)
         self.steps_left = state["steps_left"]
         self._pending = {name: message_from_state(each) for name, each in state["pending"].items()}
-        self._collected = state.get("collected", {})
+        self._driven_s = state.get("driven_s", {})
         answers = state.get("answers", {}).items()
         self._answers = {i: a if isinstance(a, str) else Envelope(**a) for i, a in answers}
 
     def begin(self, vehicles: Sequence[int], messages: Sequence[Message]) -> list[Work]:
         self._pending |= {message.metadata.message_id: message for message in messages}
         if collection := self._workload.collection:
-            counts = (int(collection.counts[vehicle]) for vehicle in vehicles)
-            self._collected = {i: n for i, n in self._collected.items() if i in self._pending}
-            self._collected |= zip((m.metadata.message_id for m in messages), counts, strict=True)
+            self._driven_s = {i: s for i, s in self._driven_s.items() if i in self._pending}
+            for vehicle, message in zip(vehicles, messages, strict=True):
+                self._driven_s[message.metadata.message_id] = float(collection.driven_s[vehicle])
         return self._works(messages)
 
     def ask(self, messages: Sequence[Message]) -> list[Message]:
@@ -221,8 +221,8 @@ class BuiltInBackend:
     def _envelope(self, message: Message) -> Envelope:
         node, kind = message.metadata.dst_node_id, message.metadata.message_type
         state, collection = self._enrolment.state(node), self._workload.collection
-        if collection and (count := self._collected.get(message.metadata.message_id)):
-            added = ConfigRecord({"records": collection.pack(collection.added(node, count))})
+        driven_s = self._driven_s.get(message.metadata.message_id)
+        if collection and driven_s and (added := collection.pack(node, driven_s)):
             state = RecordDict({**state, COLLECTED: added})
         return Envelope(node, kind, message.content, state)
 
