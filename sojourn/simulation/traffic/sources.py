@@ -215,7 +215,7 @@ def _kind(path: Path) -> str:
         return "osm.pbf"
     if path.name.lower().endswith((".sumocfg", ".sumo.cfg")):
         return "sumocfg"  # whatever its root is called. SUMO will say if it is wrong
-    if is_json(head):
+    if is_json(path, head):
         return "geojson"
     text = re.sub(
         r"<!--.*?-->|<[?!][^>]*>",

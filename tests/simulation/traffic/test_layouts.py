@@ -7,7 +7,7 @@ import pytest
 from sojourn.config import settings
 from sojourn.errors import InputError
 from sojourn.simulation.traffic import classes, programs, sources
-from tests.simulation.traffic.test_traces import FIXES, facts, is_the_two_cars, rows, write
+from tests.simulation.traffic.test_traces import FIXES, facts, frames, is_the_two_cars, rows, write
 
 NGSIM = (
     "Vehicle_ID,Frame_ID,Total_Frames,Global_Time,Local_X,Local_Y,Global_X,Global_Y,v_length,"
@@ -105,6 +105,14 @@ def test_ved_counts_milliseconds_from_the_start_of_each_trip(tmp_path):
     assert (found["vehicles"], found["duration_s"], found["vehicle_rows"]) == (2, 6 * 3600 + 20, 63)
 
 
+def test_a_logger_that_is_faster_than_its_receiver_gives_an_even_drive(tmp_path):
+    """As in VED: five rows a second, and a new position every third second."""
+    lines = (f"1,{200 * n},{60 * (n // 15)},0" for n in range(151))
+    path = write(tmp_path / "a.csv", "id,time_ms,x,y", *lines)
+    assert [frame.velocity_mps[0, 0] for frame in frames(path)] == [20] * 31
+    assert facts(path)["held_fixes"] == 140
+
+
 @pytest.mark.parametrize("columns", ["", "lat,lon,-,-,-,date,time"])
 def test_geolife_has_a_preamble_and_may_label_its_modes(tmp_path, columns):
     (folder := tmp_path / "010" / "Trajectory").mkdir(parents=True)
@@ -132,6 +140,8 @@ ROME = rows("{car};2014-02-{day} {clock}.7+01;POINT({lat} {lon})")
         (ROME, ""),
         (ROME, "id,time,lat,lon"),
         (["DriverID;Timestamp;Position", *ROME], ""),
+        ([f"{row};" for row in ROME], ""),
+        (["id,time,position", *rows("{car},{t},POINT({lon} {lat})")], ""),
         (["id,time,geometry", *rows("{car},{t},POINT ({lon} {lat})")], ""),
         (["user_id;tracked_at;latitude;longitude", *rows("{car};{t};{lat};{lon}")], ""),
         (["id   time  lon  lat", *rows("  {car}  {t:>4} {lon}  {lat}")], ""),

@@ -72,6 +72,7 @@ def is_the_two_cars(found):
         ["id,trajectory_id,timestamp,lng,lat\r", *rows("{n},{car},17103{t:05}000,{lon},{lat}\r")],
         ["vehicle,time,lon,lat", *rows("{car},2024-03-{day}T{clock}+01:00,{lon},{lat}")[::-1]],
         ["vehicle,time,lon,lat", *rows("{car},{day}.03.2024 {clock},{lon},{lat}")],
+        ["vehicle,date_utc,time_utc,lon,lat", *rows("{car},2024-03-{day},{clock},{lon},{lat}")],
         ["vehicle,date,time,lon,lat", *rows("{car},3/{day}/24,{clock},{lon},{lat}")],
         ["id,time,lon,lat", *rows("{car},{t},{lon},{lat}") * 2, "Total,60,66.09,270.006"],
         ["id,time,lon,lat", *rows("{car},{t},{lon},{lat}"), "1,5,0,0", "2,15,11.5,45", "2,16,,"],

@@ -66,6 +66,20 @@ def test_a_crawl_is_believed_once_its_units_are_given(tmp_path):
     assert facts(path, time_unit="s", length_unit="m")["width_m"] == 1
 
 
+def test_milliseconds_are_noticed_in_a_drive_with_stops_noise_and_a_stray_fix(tmp_path):
+    east_m = np.cumsum(np.arange(300) % 100 < 40) * 12.0
+    east_m[150] += 10**6
+    noisy = np.random.default_rng(0).normal(0, 0.5, (300, 2)) + np.outer(east_m, [1, 0])
+    rows = (f"1,{1000 * n},{x},{y}" for n, (x, y) in enumerate(noisy))
+    with pytest.raises(InputError, match="Most likely its times are milliseconds"):
+        facts(write(tmp_path / "a.csv", "id,time,x,y", *rows))
+
+
+def test_times_that_a_spreadsheet_cut_to_minutes_are_repeats(tmp_path):
+    rows = (f"1,12:{n // 3:02},{400 * n},0" for n in range(30))
+    assert facts(write(tmp_path / "a.csv", "id,time,x,y", *rows))["repeated_rows"] == 20
+
+
 def test_the_jitter_of_a_parked_car_is_no_wrong_unit(tmp_path):
     jitter = np.random.default_rng(0).normal(0, 1e-5, (200, 2))
     rows = (f"1,{30 * n},{11 + east},{45 + north}" for n, (east, north) in enumerate(jitter))

@@ -1,5 +1,6 @@
 """Remove one vehicle's impossible fixes, and join the others by legs."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from sojourn.simulation.traffic.frames import Legs
 from sojourn.simulation.traffic.legs import LEG, positions_m, stops
 
 MAX_SPEED_MPS = 70.0
+MAX_HOLD_S = 6.0  # a position that is repeated for longer is a stop
 MIN_GAP_S, MAX_GAP_S = 120.0, 1800.0  # a trip ends at five usual intervals, within these bounds
 
 
@@ -19,6 +21,37 @@ class Rules:
     max_gap_s: float | None  # None where it follows each vehicle's usual interval
     max_speed_mps: float  # infinite for simulated traffic
     usual_interval_s: float = 0.0  # of the whole trace
+
+
+def cleaned(time_s: Floats, position_m: Floats, rules: Rules, counts: Counter[str]) -> Legs:
+    """Return the legs of fixes that are in order of time, and count what was dropped."""
+    fresh = np.diff(time_s, prepend=-np.inf) > 1e-6
+    reach_m = MAX_SPEED_MPS * max(1, rules.usual_interval_s)  # within one tick of a coarse clock
+    elsewhere = ~fresh[1:] & (np.hypot(*np.diff(position_m, axis=0).T) > reach_m)
+    counts.update(repeated_rows=int((~fresh).sum()), elsewhere=int(elsewhere.sum()))
+    time_s, position_m = time_s[fresh], position_m[fresh]
+    for name, without in (("held_fixes", without_held), ("jumps", without_jumps)):
+        kept = without(time_s, position_m, rules)
+        counts[name] += len(time_s) - len(kept)
+        time_s, position_m = time_s[kept], position_m[kept]
+    if not len(time_s):
+        return np.empty(0, LEG)
+    broken = breaks(time_s, position_m, rules)
+    legs = legs_between(time_s, position_m, broken, rules)
+    counts.update(gaps=int(broken.sum()), vehicles_between_frames=int(not len(legs)))
+    return legs
+
+
+def without_held(time_s: Floats, position_m: Floats, rules: Rules) -> Ints:
+    """Return the rows to keep. A logger that is faster than its receiver repeats each position,
+    and the next one then seems a jump. Where that is common, such repeats are dropped."""
+    moved = np.hypot(*np.diff(position_m, axis=0).T) > 0
+    leaps = _too_fast(time_s, position_m, rules)[1:] & ~moved[:-1]
+    if leaps.sum() <= max(2, moved.sum() / 10):
+        return np.arange(len(time_s))
+    moves_s = np.append(time_s[1:][moved], np.inf)
+    until_next_s = moves_s[np.searchsorted(moves_s, time_s, "right")] - time_s
+    return np.flatnonzero(np.append(True, moved) | (until_next_s > MAX_HOLD_S))
 
 
 def without_jumps(time_s: Floats, position_m: Floats, rules: Rules) -> Ints:

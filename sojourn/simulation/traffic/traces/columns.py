@@ -89,7 +89,7 @@ def parsed(name: str) -> tuple[str, str | None]:
     *others, last = words or [""]
     shorter, unit = _joined(others[:-1] if others[-1:] == ["in"] else others), UNITS.get(last)
     # Only what suits the column is its unit: `time_min` has one, and `x_min` has none.
-    is_time = shorter in _NAMES["time"].split() or _OTHER_TIME.fullmatch(shorter)
+    is_time = shorter in (*_NAMES["time"].split(), "date") or _OTHER_TIME.fullmatch(shorter)
     is_place = any(shorter in _NAMES[role].split() for role in ("x", "y", "lon", "lat"))
     if (is_time and (unit in _TIME_UNITS or last == "utc")) or (is_place and unit in _LENGTH_UNITS):
         return shorter, unit
@@ -166,6 +166,7 @@ class Columns:
             roles["time"] = others[0]
 
         found = {role: units[at] or layout.units.get(keys[at]) for role, at in roles.items()}
+        found |= {"x": "deg", "y": "deg"} if given and degrees else {}
         stated = _stated(found, degrees, path)
         ids = {name.strip(): index for index, name in enumerate(names) if may_be_id(name)}
         if given or "id" in roles:

@@ -26,7 +26,15 @@ from sojourn.simulation.traffic.traces.fixes import BATCH_ROWS, Nature
 
 MAX_DAYS = 400
 _READING = {"columns", "time_unit", "length_unit", "frame_rate", "classes"}
-_COUNTS = ("rows", "repeated_rows", "zero_fixes", "jumps", "gaps", "vehicles_between_frames")
+_COUNTS = (
+    "rows",
+    "repeated_rows",
+    "zero_fixes",
+    "held_fixes",
+    "jumps",
+    "gaps",
+    "vehicles_between_frames",
+)
 
 
 def open_trace(
@@ -99,26 +107,16 @@ def write_frames(
     projection = _projection(database, nature, source)
     _check_units(database, nature, projection, source)
     rules = _rules(database, nature, source)
-    elsewhere = 0
 
     def batches() -> Iterator[pa.RecordBatch]:
-        nonlocal elsewhere
         for name, rows in _by_vehicle(database.cursor()):
             real = rows[:, 1:].any(axis=1) | nature.simulated | (projection is None)
             counts.update(rows=len(rows), zero_fixes=int((~real).sum()))
-            time_s, position = rows[real, 0], rows[real, 1:]
-            position_m = projection.to_metres(position) if projection else position
-            fresh = np.diff(time_s, prepend=-math.inf) > 1e-6
-            hops_m = np.hypot(*np.diff(position_m, axis=0).T)
-            elsewhere += int((hops_m[~fresh[1:]] > cleaning.MAX_SPEED_MPS).sum())
-            time_s, position_m = time_s[fresh], position_m[fresh]
-            kept = cleaning.without_jumps(time_s, position_m, rules)
-            counts.update(repeated_rows=int((~fresh).sum()), jumps=len(time_s) - len(kept))
-            if len(kept):
-                broken = cleaning.breaks(time_s[kept], position_m[kept], rules)
-                found = cleaning.legs_between(time_s[kept], position_m[kept], broken, rules)
+            if real.any():
+                time_s, position = rows[real, 0], rows[real, 1:]
+                position_m = projection.to_metres(position) if projection else position
+                found = cleaning.cleaned(time_s, position_m, rules, counts)
                 found["trip"] = trip_numbers([name])
-                counts.update(gaps=int(broken.sum()), vehicles_between_frames=int(not len(found)))
                 yield pa.record_batch({field: found[field] for field in legs.FIELDS})
 
     if not fixes.load(database, "legs", batches()) or counts["jumps"] > counts["rows"] / 2:
@@ -127,7 +125,7 @@ def write_frames(
             f"{counts['jumps']} need over {cleaning.MAX_SPEED_MPS:g} m/s. Are its units right "
             "(traffic.time-unit, traffic.length-unit), and does a column name the vehicle?"
         )
-    if elsewhere > max(2, counts["rows"] / 4):
+    if (elsewhere := counts.pop("elsewhere", 0)) > max(2, counts["rows"] / 4):
         raise InputError(
             f"In {source}, {elsewhere} fixes put a vehicle in two places at once. If it holds "
             "several recordings that use the same ids, give one of them."

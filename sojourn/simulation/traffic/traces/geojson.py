@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from sojourn.errors import InputError
@@ -13,11 +14,12 @@ from sojourn.simulation.traffic.traces.tables import Table, Text, batch_of, dama
 _TIMES = ("coordtimes", "times", "timestamps", "datetimes", "time", "timestamp")
 _PLACES = {"lon", "lng", "long", "longitude", "lat", "latitude", "x", "y"}
 _VEHICLE = re.compile("veh|car|taxi|bus|device")
+_START = re.compile(rb'[\s\x1e\xbb\xbf\xef\xfe\xff]*(\[\s*)?\{\s*"')
 _BETWEEN = re.compile(r"[\s\x1e]*")
 
 
-def is_json(head: bytes) -> bool:
-    return bool(re.match(rb'[\s\x1e\xbb\xbf\xef\xfe\xff]*(\[\s*)?\{\s*"', head.replace(b"\0", b"")))
+def is_json(path: Path, head: bytes) -> bool:
+    return path.suffix.lower() == ".geojson" or bool(_START.match(head.replace(b"\0", b"")))
 
 
 def open_table(text: Text) -> Table:

@@ -29,10 +29,11 @@ _HEADLESS = {
     rf"(\d+,){{3}}1\d{{12}}(,{_DECIMAL}){{14}}((,{_DECIMAL}){{6}})?": _NGSIM,
     rf"({_DECIMAL},){{5}}{_DATE},{_CLOCK}": "lat lon - - - date time",  # GeoLife
     rf"\d+,{_DATE} {_CLOCK},11\d\.\d+,[34]\d\.\d+": "id time lon lat",  # T-Drive, in Beijing
-    rf"\w+,{_DATE} {_CLOCK}[^,]*,POINT ?\(.*\)": "id time position",  # Rome
+    rf"\w+,{_DATE} {_CLOCK}[^,]*,POINT ?\(.*\),?": "DriverID Timestamp Position",  # Rome
 }
 _POINTS = ("geometry", "geom", "thegeom", "wkt", "point", "position")
 _SHAPE = re.compile(r"POINT[ ZM]*\(|\[ *\[", re.IGNORECASE)
+_IN_ROME = re.compile(r"POINT ?\(4[12]\.\d+ 12\.")
 PORTO_INTERVAL_S = 15
 
 
@@ -43,7 +44,7 @@ def open_table(path: Path, given: str = "") -> Table:
         raise InputError(f"{path} is a workbook or an archive. Save its table as CSV.")
     if head.startswith(b"PAR1"):
         table = tables.parquet_table(path)
-    elif geojson.is_json(head):
+    elif geojson.is_json(path, head):
         return geojson.open_table(Text.of(path, head))
     else:
         table = _text(Text.of(path, head), given)
@@ -52,12 +53,11 @@ def open_table(path: Path, given: str = "") -> Table:
         _refuse_columns(given, path, "Porto")
         return _porto(table, keys, path)
     points = [key for key in _POINTS if key in keys]
-    if (
-        points
-        and not has_position(table.names)
-        and _SHAPE.search(head.replace(b"\0", b"").decode("latin-1"))
-    ):
-        return _well_known_text(table, keys.index(points[0]), path)
+    start = head.replace(b"\0", b"").decode("latin-1")
+    if points and not has_position(table.names) and _SHAPE.search(start):
+        is_rome = keys[:3] == ["driverid", "timestamp", "position"] and table.decimal_mark == ","
+        axes = ("lat", "lon") if is_rome or _IN_ROME.search(start) else ("x", "y")
+        return _well_known_text(table, keys.index(points[0]), axes, path)
     if {"vclass", "localx"} <= set(keys):
         return _ngsim_classes(table, keys.index("vclass"))
     return _with_companions(table, keys, path)
@@ -141,17 +141,15 @@ def _porto(table: Table, keys: list[str], path: Path) -> Table:
     return Table(names, _queried(table, query, path))
 
 
-def _well_known_text(table: Table, at: int, path: Path) -> Table:
-    """A cell is `POINT(x y)`. Only Rome's taxis, under `position`, put the latitude first."""
-    keys = [plain(name) for name in table.names]
-    is_rome = at == 2 and keys[at:] == ["position"] and keys[0] in ("id", "driverid")
-    cells = [f"#{index + 1}" for index in range(len(keys))]
+def _well_known_text(table: Table, at: int, axes: tuple[str, str], path: Path) -> Table:
+    """A cell is `POINT(x y)`. Only Rome's taxis put the latitude first."""
+    cells = [f"#{index + 1}" for index in range(len(table.names))]
     point = (
         rf"regexp_extract(#{at + 1}::TEXT, '(?i)POINT[ ZM]*\( *([^ ,]+)[ ,]+([^ )]+)', ['a', 'b'])"
     )
     # What is no point stays as it is, and is then refused as no number.
     cells[at : at + 1] = [f"coalesce(nullif({point}.{part}, ''), #{at + 1}::TEXT)" for part in "ab"]
-    names = [*table.names[:at], *(("lat", "lon") if is_rome else "xy"), *table.names[at + 1 :]]
+    names = [*table.names[:at], *axes, *table.names[at + 1 :]]
     return Table(names, _queried(table, f"SELECT {', '.join(cells)} FROM batch", path))
 
 

@@ -49,7 +49,7 @@ def read_tables(
     selection: Selection,
     counts: Counter[str],
 ) -> Nature:
-    """Make the table `fixes` of the selected vehicles, in seconds, and in metres or degrees."""
+    """Make the view `fixes` of the selected vehicles, in seconds, and in metres or degrees."""
     source = Path(settings.source)
     form = load_text(database, source, files, settings.columns)
     columns = form.columns
@@ -67,9 +67,10 @@ def read_tables(
         vehicle = f"concat({vehicle}, '/', serial)"
     recording = "coalesce(recording, '')" if "recording" in columns.roles else "''"
     database.execute(
-        f"CREATE TABLE fixes AS SELECT {vehicle} id, {time} t, {x} x, {y} y, rowid nth, file, "
+        f"CREATE TABLE listed AS SELECT {vehicle} id, {time} t, {x} x, {y} y, rowid nth, file, "
         f"{_class(database, columns, vehicle)} AS label, {recording} recording FROM raw"
     )
+    database.execute("CREATE VIEW fixes AS FROM listed")
     if columns.layout.own_clock or "recording" in columns.roles:
         counts["recordings"] = _one_after_another(database, columns.layout.own_clock)
     _select(database, source, selection, columns.simulated)
@@ -146,11 +147,10 @@ def _class(database: DuckDBPyConnection, columns: Columns, vehicle: str) -> str:
         cases.append(f"WHEN sumo_tag = 'container' THEN '{CONTAINER}'")
     for mark in vehicle_marks(columns):
         if _exists(database, f"{mark} IS NOT NULL"):
-            # A table that only looks like SUMO's may have a blank in any row.
-            blank = f"count({mark}) OVER (PARTITION BY {vehicle}) = 0"
-            cases.append(
-                f"WHEN {f'{mark} IS NULL' if columns.simulated else blank} THEN '{PERSON}'"
-            )
+            case = f"WHEN {mark} IS NULL THEN '{PERSON}'"
+            if not columns.simulated:  # a table that only looks like SUMO's may have other blanks
+                case = f"WHEN count({mark}) OVER (PARTITION BY {vehicle}) = 0 THEN 'pedestrian'"
+            cases.append(case)
             break
     return f"CASE {' '.join(cases)} ELSE {label} END"
 
@@ -166,7 +166,7 @@ def _select(
     for label in others:
         selection.leave_out(label, vehicles[label])
     if others:
-        database.execute("DELETE FROM fixes WHERE label IN (SELECT unnest(?))", [others])
+        database.execute("DELETE FROM listed WHERE label IN (SELECT unnest(?))", [others])
 
 
 def _one_after_another(database: DuckDBPyConnection, files_may_be_recordings: bool) -> int:
@@ -176,19 +176,18 @@ def _one_after_another(database: DuckDBPyConnection, files_may_be_recordings: bo
         FROM (SELECT file, min(t) AS start, max(t) AS stop FROM fixes GROUP BY file)
         JOIN (SELECT DISTINCT file, id FROM fixes) USING (file)
         QUALIFY start < lag(stop) OVER (PARTITION BY id ORDER BY start) LIMIT 1"""
+    name = "recording"
     if files_may_be_recordings and database.sql(clashes).fetchall():
-        name = "replace(file, 'pedestrian_tracks', 'vehicle_tracks')"  # INTERACTION's two halves
-        database.execute(f"UPDATE fixes SET recording = concat({name}, '/', recording)")
-    database.execute("""
-        CREATE TABLE shifts AS SELECT recording,
-            sum(length) OVER (ORDER BY first) - length - start AS shift
-        FROM (SELECT recording, min(nth) AS first, min(t) AS start,
-            floor(max(t) - min(t)) + 1 AS length FROM fixes GROUP BY recording)""")
+        # INTERACTION keeps the two halves of a recording apart.
+        name = "concat(replace(file, 'pedestrian_tracks', 'vehicle_tracks'), '/', recording)"
+    database.execute(f"""
+        CREATE TABLE shifts AS SELECT name, sum(length) OVER (ORDER BY first) - length - start shift
+        FROM (SELECT {name} AS name, min(nth) AS first, min(t) AS start,
+            floor(max(t) - min(t)) + 1 AS length FROM listed GROUP BY 1)""")
     if (count := len(database.table("shifts"))) > 1:
-        database.execute(
-            "UPDATE fixes SET t = t + shift, id = concat(shifts.recording, '/', id) "
-            "FROM shifts WHERE fixes.recording = shifts.recording"
-        )
+        database.execute(f"""
+            CREATE OR REPLACE VIEW fixes AS SELECT concat(name, '/', id) id, t + shift t, x, y,
+            nth, label FROM listed JOIN shifts ON name = {name}""")
     return count
 
 

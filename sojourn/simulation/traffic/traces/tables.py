@@ -94,7 +94,9 @@ class Text:
                 yield number, separator, _split(line, separator)
 
     def header(self, is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]] | None:
-        return next((row for row in self.rows() if is_header(row[2])), None)
+        worded = {number for number, line in enumerate(self.head) if re.search("[A-Za-z]", line)}
+        rows = self.rows() if worded else ()
+        return next((row for row in rows if row[0] in worded and is_header(row[2])), None)
 
     def below(self, number: int, separator: str, names: list[str]) -> Table:
         """Return the table under this header."""

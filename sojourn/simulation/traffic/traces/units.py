@@ -67,6 +67,10 @@ def check_speeds(
 
     A unit is None if it is known. A stray fix and the jitter of a parked car prove nothing.
     """
+    if not len(time_s):
+        return
+    is_new = np.append(True, np.diff(position_m, axis=0).any(axis=1) | (np.diff(vehicles) != 0))
+    vehicles, time_s, position_m = vehicles[is_new], time_s[is_new], position_m[is_new]
     hop_s = np.where(np.diff(vehicles) == 0, np.diff(time_s), np.nan)
     hop_m = np.hypot(*np.diff(position_m, axis=0).T)
     hop_mps = hop_m / hop_s
@@ -75,16 +79,17 @@ def check_speeds(
     # Over two hops, a vehicle that drives gets about as far as it goes.
     way_m, chord_m = hop_m[1:] + hop_m[:-1], np.hypot(*(position_m[2:] - position_m[:-2]).T)
     paired = moves[1:] & moves[:-1]
-    steady_mps = np.minimum(hop_mps[1:], hop_mps[:-1])[paired & (chord_m > 0.9 * way_m)]
+    steady = paired & (chord_m > 0.9 * way_m)
+    steady_mps = np.minimum(hop_mps[1:], hop_mps[:-1])[steady]
     usual_mps = float(np.median(hop_mps[moves]))
 
     too_fast = steady_mps[steady_mps > MAX_SPEED_MPS]
     races = usual_mps > RACE_MPS and len(steady_mps) >= paired.sum() / 2
-    crawls = max(usual_mps, steady_mps.max(initial=0)) < CRAWL_MPS and (
-        len(steady_mps) > 0.7 * paired.sum() or np.median(hop_m[moves]) > 50
-    )
+    way_m = np.minimum(way_m, 200)  # or one stray fix would outweigh the others
+    drives = way_m[steady].sum() > way_m[paired].sum() / 2 or np.median(hop_m[moves]) > 50
+    crawls = drives and max(usual_mps, steady_mps.max(initial=0)) < CRAWL_MPS
     if races or crawls:
-        speed_mps = usual_mps
+        speed_mps = float(np.median(steady_mps)) if len(steady_mps) else usual_mps
     elif len(too_fast) > max(2, 0.1 * moves.sum()):  # while the others are in a jam
         speed_mps = float(np.median(too_fast))
     else:
