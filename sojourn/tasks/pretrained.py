@@ -20,7 +20,7 @@ from sojourn.tasks.models import Shape, is_image
 FOLDER, HUB, OWNER = "local-dir:", "hf-hub:", "timm/"  # as timm and its hub spell them
 FILES = ("config.json", "model.safetensors")
 MIN_SIDE = 64  # most backbones shrink an image 32-fold, and need some of it left
-FEATURE_NORM = 8.0  # suits the default learning rates and clip, whatever the backbone
+FEATURE_NORM = 16.0  # suits the default learning rates and clip, whatever the backbone
 
 Pixels = tuple[float, float] | None  # mean and deviation, on a scale from 0 to 1
 
