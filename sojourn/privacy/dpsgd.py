@@ -15,15 +15,15 @@ from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 
 from sojourn.errors import RefusedError
-from sojourn.privacy import torch_models
-from sojourn.privacy.clipping import Loss, Sums, add, clipped_sum, clipped_sum_one_by_one
+from sojourn.privacy import nested, torch_models
+from sojourn.privacy.clipping import Method, Sums, add, clipped_sum, clipped_sum_of_records
 from sojourn.privacy.ledger import Ledger, Noise, SeededNoise, noise_for
+from sojourn.privacy.losses import Loss
+from sojourn.privacy.nested import Batches, Nested
 from sojourn.privacy.torch_models import frozen_layers, start_training, unfuse_where_wrong
-from sojourn.privacy.verification import Method, choose_method
+from sojourn.privacy.verification import choose_method
 
 MAX_PHYSICAL_BATCH = 128  # samples whose gradients are held at once
-
-Batches = Callable[[NDArray[np.int64]], tuple[Tensor, Tensor]]
 
 log = logging.getLogger("flwr.sojourn")
 _chosen: WeakKeyDictionary[nn.Module, tuple[object, Method]] = WeakKeyDictionary()
@@ -117,16 +117,20 @@ def train_privately(
 
     def sum_of(rows: NDArray[np.int64]) -> Sums:
         """Leave out a record that fails, found by halving, since an error would reveal it."""
-        if method.batched:
-            with contextlib.suppress(Exception):
-                return clipped_sum(model, loss, *batches(rows), clip, method.class_shares)
+        with contextlib.suppress(Exception):
+            if method.batched and method.collated:
+                return clipped_sum_of_records(
+                    model, loss, map(batches, rows[:, None]), clip, method
+                )
+            if method.batched:
+                return clipped_sum(model, loss, *batches(rows), clip, method)
         sums: Sums = {}
         if len(rows) > 1:
             for half in np.array_split(rows, 2):
                 add(sums, sum_of(half))
             return sums
         with contextlib.suppress(Exception):
-            sums = clipped_sum_one_by_one(model, loss, *batches(rows), clip, method.class_shares)
+            sums = clipped_sum_of_records(model, loss, [batches(rows)], clip, method)
         return sums
 
     for taken in range(1, granted + 1):
@@ -156,12 +160,14 @@ def _choose_without_records(model: nn.Module, loss: Loss, batches: Batches) -> M
     """Take the records' shapes and types from an empty batch, unless it is a bare empty list."""
     empty = None
     with contextlib.suppress(Exception):
-        empty = [part[:0] for part in batches(np.empty(0, np.int64))]
-    if empty and not _may_be_empty_list(empty[0]):
+        empty = nested.take(batches(np.empty(0, np.int64)), slice(0))
+    if empty and nested.row_count(empty) == 0 and not _may_be_empty_list(empty[0]):
         try:
             return choose_method(model, loss, *empty)
         except Exception as error:
-            if isinstance(error, RefusedError) or not _may_be_empty_list(empty[1]):
+            # Made-up lengths and masks need not fit the tensors that they come with.
+            are_plain = len(nested.tensors(empty)) == 2 and not _may_be_empty_list(empty[1])
+            if isinstance(error, RefusedError) or are_plain:
                 raise
     log.warning(
         "DP-SGD could not try the model out on records shaped like an empty batch, so it takes one "
@@ -170,5 +176,5 @@ def _choose_without_records(model: nn.Module, loss: Loss, batches: Batches) -> M
     return Method(batched=False)
 
 
-def _may_be_empty_list(part: Tensor) -> bool:
-    return part.ndim == 1 and part.is_floating_point()
+def _may_be_empty_list(part: Nested) -> bool:
+    return isinstance(part, Tensor) and part.ndim == 1 and part.is_floating_point()

@@ -8,8 +8,9 @@ import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import is_dataclass
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,11 +18,14 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.optim import Optimizer
 
-from sojourn.errors import RefusedError
+from sojourn.errors import InputError, RefusedError
+from sojourn.privacy import opacus_names
 
 HALVES = (torch.float16, torch.bfloat16)
 _SCALARS = {bool, int, float, str, type(None)}
 _OFTEN_EMPTY = {dict, OrderedDict, set}  # every module has a dozen, for its hooks
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def frozen_layers(model: nn.Module) -> list[nn.Module]:
@@ -53,15 +57,16 @@ def start_training(model: nn.Module, frozen: Iterable[nn.Module]) -> None:
         layer.training = False
 
 
-def convert(model: nn.Module) -> list[str]:
+def convert(model: nn.Module, opacus_layers: bool = False) -> list[str]:
     """Replace the layers that DP-SGD cannot train, in place, and describe the changes.
 
     The model must be in the mode that it trains in.
+    opacus_layers: also replaces recurrent and attention layers, as release 0.3 did.
     """
     replaced = []
     for parent in list(model.modules()):
         for name, layer in list(parent.named_children()):
-            if not _is_unfit(layer):
+            if not (_is_unfit(layer) or (opacus_layers and type(layer) in opacus_names.RENAMED)):
                 continue
             if _is_pretrained_norm(layer):
                 layer.training = False
@@ -72,10 +77,59 @@ def convert(model: nn.Module) -> list[str]:
     return replaced
 
 
+def original_state(model: nn.Module) -> dict[str, Tensor]:
+    """Return a converted model's state under the names that its own class has."""
+    stand_ins = [
+        name
+        for name, layer in model.named_modules(remove_duplicate=False)
+        if getattr(layer, "stands_in_for", None) in opacus_names.RENAMED
+    ]
+    return opacus_names.to_torchs(model.state_dict(), stand_ins)
+
+
+def load_private(model: Model, path: str | Path) -> Model:
+    """Load a private run's model file into a new model of its class, and return it in eval mode.
+
+    The layers that DP-SGD replaced in that run are replaced here too.
+    """
+    from safetensors.torch import load_file
+
+    layers = dict(model.named_modules(remove_duplicate=False))
+    renamed = [name for name, layer in layers.items() if type(layer) in opacus_names.RENAMED]
+    state = opacus_names.to_torchs(load_file(path), renamed)
+    model.load_state_dict(state, strict=False)  # a stand-in takes over its layer's weights
+    kept = [
+        layer
+        for name, layer in layers.items()
+        if isinstance(layer, _BatchNorm) and f"{name}.running_mean" in state
+    ]
+    start_training(model, [*frozen_layers(model), *kept])
+    convert(model)
+    if odd := sorted(model.state_dict().keys() ^ state.keys()):
+        raise InputError(f"{path} is of another model: only one of the two has {odd[0]}.")
+    return model.eval()
+
+
 def check(model: nn.Module) -> None:
     for layer in model.modules():
         if _is_unfit(layer):
-            raise RefusedError(f"its model has a {type(layer).__name__} that DP-SGD cannot train")
+            remedy = (
+                "use GroupNorm or LayerNorm, or freeze it with its statistics"
+                if isinstance(layer, _NormBase)
+                else "leave out its max_norm, which rewrites the rows that the data names"
+            )
+            raise RefusedError(f"DP-SGD cannot train {named(model, layer)}; {remedy}")
+
+
+def named(model: nn.Module, layer: nn.Module) -> str:
+    """Say which of a model's layers this is, in words that fit a refusal."""
+    name = next(name for name, each in model.named_modules() if each is layer)
+    kind = type(layer).__name__
+    return f"its model's layer {name}, a {kind}" if name else f"its model, a {kind}"
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((p.device for p in model.parameters()), torch.device("cpu"))
 
 
 def is_fixed_norm(layer: nn.Module) -> bool:
@@ -92,15 +146,9 @@ def _is_pretrained_norm(layer: nn.Module) -> bool:
 
 
 def _is_unfit(layer: nn.Module) -> bool:
-    from opacus.validators import ModuleValidator
-
-    if is_fixed_norm(layer):
-        return False
-    # Opacus's validator looks only at layers with trainable weights, so it lets a plain
-    # BatchNorm through. An embedding with max_norm rewrites the rows that the data names.
-    validate = ModuleValidator.VALIDATORS.get(type(layer))
-    rewrites_rows = getattr(layer, "max_norm", None) is not None
-    return isinstance(layer, _BatchNorm) or rewrites_rows or bool(validate and validate(layer))
+    if not isinstance(layer, _NormBase):
+        return getattr(layer, "max_norm", None) is not None
+    return not is_fixed_norm(layer) and (isinstance(layer, _BatchNorm) or layer.track_running_stats)
 
 
 def _stand_in(layer: nn.Module) -> nn.Module | None:
@@ -115,6 +163,7 @@ def _stand_in(layer: nn.Module) -> nn.Module | None:
         stand_in.to(weight.device, weight.dtype)
     if isinstance(layer, _BatchNorm):
         stand_in.load_state_dict(dict(layer.named_parameters()), strict=False)
+    vars(stand_in)["stands_in_for"] = type(layer)
     stand_in.train(layer.training)
     return stand_in.requires_grad_(any(p.requires_grad for p in layer.parameters()))
 

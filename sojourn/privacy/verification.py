@@ -2,37 +2,46 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sojourn.errors import RefusedError
-from sojourn.privacy import clipping, torch_models
-from sojourn.privacy.clipping import ClassShares, Loss, Sums, clipped_sum, clipped_sum_one_by_one
-from sojourn.privacy.torch_models import frozen_layers, preserved, seeded, start_training, widened
+from sojourn.privacy import clipping, loss_trials, mixing, nested, torch_models
+from sojourn.privacy.clipping import Method, Sums
+from sojourn.privacy.losses import ClassShares, Loss, PublicMean
+from sojourn.privacy.mixing import mixes_samples
+from sojourn.privacy.nested import Batch, Batches, Nested
+from sojourn.privacy.torch_models import device_of, frozen_layers, preserved, seeded, start_training
+
+__all__ = ["PUBLIC_ROWS", "Method", "choose_method", "mixes_samples"]
 
 TRIAL_CLIP = 1e-4  # so small that every record is clipped, and a wrong norm shows
 TOLERANCE = 1e-2  # of a parameter's gradient; rounding can tip a ReLU over
 DUMMY_ROWS = 4
 OUTLIER_SCALE = 1e4
-MAX_TRIAL_CLASSES = 64
 PUBLIC_ROWS = 256  # enough to tell class labels from the targets of a regression
-MAX_WEIGHED_CLASSES = 1000
-CONFIDENCES = (0.2, 0.5, 0.8)  # made-up outputs for a record's own class
 
 aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Method:
-    """How DP-SGD trains one model with one loss."""
+class _Records:
+    """A few records of one shape, as a batch and each as a batch of its own."""
 
-    batched: bool  # or else each record takes a pass of its own, which is always sound
-    averaged: bool = True  # the loss is the records' mean, and not their sum
-    class_shares: ClassShares = ()
+    together: Batch
+    alone: list[Batch]
+    again: Batch | None = None  # if they are collated: a second load, which chance may change
+
+    @classmethod
+    def in_rows(cls, batch: Batch) -> "_Records":
+        return cls(batch, [nested.take(batch, slice(row, row + 1)) for row in range(DUMMY_ROWS)])
 
 
 class _WithoutNoise(TorchDispatchMode):
@@ -41,7 +50,7 @@ class _WithoutNoise(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, kwargs = func.overloadpacket, kwargs or {}
         if kind is aten.native_dropout:
-            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+            return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
         if kind in (aten.bernoulli_, aten.normal_):
             return args[0].fill_(1)
         if kind in (aten.bernoulli, aten.randn_like):
@@ -49,174 +58,160 @@ class _WithoutNoise(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-def choose_method(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Method:
-    """Compare the batched clipped sum with autograd on one record at a time, at random weights.
+def choose_method(
+    model: nn.Module,
+    loss: Loss,
+    inputs: Nested = None,
+    targets: Nested = None,
+    *,
+    batches: Batches | None = None,
+    records: int = 0,
+) -> Method:
+    """Find the fastest clipped sum that agrees with autograd on one record at a time.
 
-    The model is put in train mode, and is otherwise left as it was. `inputs` and `targets` are a
-    few public records, or an empty batch that gives only their shapes and types.
-    Raises RefusedError if the model or the loss mixes the records of a batch.
+    inputs, targets: a few public records, with a row for each in every tensor, or an empty batch
+        that gives only their shapes and types.
+    batches: in their place, loads public records by row, of which there are `records`. Give it if
+        batches are collated: padded, time-major or packed. DP-SGD then loads each record alone.
+
+    The trials run at random weights. The model is put in train mode, and is otherwise left as it
+    was. Raises RefusedError if the model or the loss mixes the records of a batch.
     """
     start_training(model, frozen_layers(model))
     torch_models.check(model)
-    public_targets = targets
-    if not len(inputs):
-        inputs, targets = _made_up(inputs), _made_up_targets(targets)
-    rows = torch.linspace(0, len(inputs) - 1, DUMMY_ROWS).long()
-    inputs, targets = inputs[rows], targets[rows]
-    padded = _padded(_made_up(inputs)), _made_up_targets(targets)
-    with preserved(model, loss), seeded(inputs.device):
+    with preserved(model, loss), seeded(device_of(model)):
         _randomise(model)
-        trials = [_trial(model, loss, inputs, targets)]
-        try:
-            trials.append(_trial(model, loss, *padded))
-        except RefusedError:
-            raise
-        except Exception:  # not every model can take such records
-            pass
-        with torch.no_grad():
-            outputs = model(inputs.clone())
-        class_shares = _class_shares(loss, outputs, public_targets)
-    methods = [method for method in trials if method]
+        if batches:
+            first, targets = _collated(batches, records)
+            trials = [_trial(model, loss, first)]
+        else:
+            first = _Records.in_rows(_spread_over((inputs, targets)))
+            trials = [_trial(model, loss, first)]
+            try:
+                trials.append(_trial(model, loss, _Records.in_rows(_padded_like(first.together))))
+            except RefusedError:
+                raise
+            except Exception:  # not every model can take such records
+                pass
+        doubled = any(method.doubled for method, _ in trials)
+        class_shares = _class_shares(model, loss, first.alone[0][0], targets, doubled)
+    methods = [method for method, has_gradient in trials if has_gradient]
     return Method(
         batched=bool(methods) and all(method.batched for method in methods),
         averaged=all(method.averaged for method in methods),
         class_shares=class_shares,
+        single_pass=all(method.single_pass for method in methods),
+        doubled=doubled,
+        collated=bool(batches),
     )
 
 
-def _trial(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Method | None:
-    """Return the method that suits these records, or None if they have no finite gradient."""
+def _trial(model: nn.Module, loss: Loss, records: _Records) -> tuple[Method, bool]:
+    """Return the method that suits these records, and whether they have a finite gradient."""
+    (inputs, targets), alone = records.together, [each for each, _ in records.alone]
     with _WithoutNoise():
-        with preserved(model), torch.no_grad():
-            outputs = model(inputs.clone())
-        if not isinstance(outputs, Tensor) or outputs.shape[:1] != inputs.shape[:1]:
-            raise RefusedError("its model's output is not one tensor with a row for each sample")
-        with seeded(inputs.device) as has_drawn:
-            expected = clipped_sum_one_by_one(model, loss, inputs, targets, TRIAL_CLIP)
-            batched = not has_drawn()  # chance may take a branch that no trial sees
-        if mixes_samples(model, inputs):
-            raise RefusedError("in its model, one sample's output depends on the others")
-        averaged = _is_averaged(loss, outputs, targets)
-        if not any(gradient.any() for gradient in expected.values()):
-            return None
-        try:
-            if batched:
-                batched = _agree(clipped_sum(model, loss, inputs, targets, TRIAL_CLIP), expected)
-        except Exception:
-            batched = False
-        batched = batched and not mixes_samples(model, inputs, OUTLIER_SCALE)
-    return Method(batched, averaged)
+        with seeded(device_of(model)) as has_drawn:
+            outputs = _outputs(model, inputs)
+            doubled = _squeezes(model, alone[0], outputs)
+            plain = Method(batched=False, single_pass=False, doubled=doubled)
+            expected = clipping.clipped_sum_of_records(
+                model, loss, records.alone, TRIAL_CLIP, plain
+            )
+            is_steady = not has_drawn()  # chance may take a branch that no trial sees
+        counts = nested.row_count(outputs), nested.row_count(_outputs(model, alone[0], doubled))
+        if has_rows := records.again is None and counts == (DUMMY_ROWS, 1):
+            if mixes_samples(model, inputs):
+                raise mixing.refusal(model, inputs, alone)
+            averaged = loss_trials.is_averaged(loss, outputs, targets)
+        else:
+            averaged = _is_averaged_in_any_layout(model, loss, records, doubled, is_steady)
+        plain = replace(plain, averaged=averaged)
+        has_gradient = any(gradient.any() for gradient in expected.values())
+        if not (has_gradient and is_steady):
+            return plain, has_gradient
+        fastest = replace(plain, batched=True, single_pass=True)
+        clipper = clipping.Clipper(model, loss, TRIAL_CLIP, fastest)
+        if (
+            has_rows
+            and _agrees(clipper.in_single_pass, records, expected, TOLERANCE)
+            and not mixes_samples(model, inputs, OUTLIER_SCALE)
+        ):
+            return fastest, True
+        batched = replace(plain, batched=True)
+        clipper = replace(clipper, method=batched)
+        # Side by side, privacy does not rest on this comparison, so it may allow for 16 bits.
+        agrees = _agrees(clipper.side_by_side, records, expected, _loose_tolerance(model))
+        return (batched if agrees else plain), True
 
 
-def _agree(found: Sums, expected: Sums) -> bool:
+def _is_averaged_in_any_layout(
+    model: nn.Module, loss: Loss, records: _Records, doubled: bool, is_steady: bool
+) -> bool:
+    """Compare a batch's outputs and gradient with its records', wherever their rows may lie."""
+
+    def gradient(batch: Batch, doubled: bool) -> Tensor:
+        inputs, targets = nested.cloned(batch)
+        with preserved(model, loss), PublicMean():  # the model may compute its loss itself
+            value = loss(clipping.outputs_of(model, inputs, doubled), targets)
+            found = clipping.gradients_of(model, value)
+        trained = (p for p in model.parameters() if p.requires_grad)
+        return torch.cat([found.get(p, p.new_zeros(p.shape)).flatten() for p in trained])
+
+    inputs, alone = records.together[0], [each for each, _ in records.alone]
+    outputs, together = _outputs(model, inputs), gradient(records.together, False)
+    apart = torch.stack([gradient(record, doubled) for record in records.alone])
+    if is_steady and records.again:
+        repeated = _outputs(model, records.again[0]), records.again[1]
+        is_steady = not mixing.differs_from_parts((outputs, records.together[1]), [repeated])
+    if not is_steady:  # only the gradients' sizes can be compared
+        return bool(together.norm() * math.sqrt(len(apart)) < apart.sum(dim=0).norm())
+    if mixing.differs_from_parts(outputs, [_outputs(model, each, doubled) for each in alone]):
+        raise mixing.refusal(model, inputs, alone)
+    return loss_trials.is_mean_of(together, apart, _loose_tolerance(model), records.alone[0][1])
+
+
+def _outputs(model: nn.Module, inputs: Nested, doubled: bool = False) -> Nested:
+    with preserved(model), torch.no_grad():
+        return nested.cloned(clipping.outputs_of(model, nested.cloned(inputs), doubled))
+
+
+def _squeezes(model: nn.Module, one_record: Nested, batch_outputs: Nested) -> bool:
+    """Tell whether a batch of one loses its dimension, or fails where a larger one does not."""
+    try:
+        pairs = zip(*map(nested.tensors, (_outputs(model, one_record), batch_outputs)), strict=True)
+        return any(alone.ndim < together.ndim for alone, together in pairs)
+    except Exception:
+        return True
+
+
+def _loose_tolerance(model: nn.Module) -> float:
+    return max(2 * TOLERANCE, 16 * nested.precision([*model.parameters()]))
+
+
+def _agrees(
+    sum_of: Callable[[Batch], Sums | None], records: _Records, expected: Sums, tolerance: float
+) -> bool:
+    found = None
+    with contextlib.suppress(Exception):
+        found = sum_of(nested.stacked(records.alone))
+    if found is None:
+        return False
     # The floor is for gradients that are zero but for rounding, such as a bias before a norm.
-    floor = TOLERANCE * TRIAL_CLIP
+    floor = tolerance * TRIAL_CLIP
     expected = {parameter: torch.zeros_like(part) for parameter, part in found.items()} | expected
     return all(
-        (part - found.get(parameter, 0)).norm() <= TOLERANCE * (part.norm() + floor)
+        (part - found.get(parameter, 0)).norm() <= tolerance * (part.norm() + floor)
         for parameter, part in expected.items()
     )
 
 
-def mixes_samples(model: nn.Module, inputs: Tensor, scale: float = 3.0) -> bool:
-    """Tell whether one sample's output depends on the others, which clipping cannot bound.
-
-    The others are replaced by copies of it, and by themselves times `scale` and `-scale`.
-    """
-    row = 1  # not the first, which a running sum over the batch leaves alone
-
-    def output(others: Tensor) -> Tensor:
-        batch = torch.cat([others[:row], inputs[row, None], others[row + 1 :]])
-        with preserved(model), seeded(inputs.device), torch.no_grad():
-            return model(batch)[row].clone()  # type: ignore[no-any-return]
-
-    usual = output(inputs)
-    precision = torch.finfo(usual.dtype).eps
-    usual = widened(usual).nan_to_num(0, 0, 0)
-    changes = [inputs[row].expand_as(inputs)]
-    changes += [inputs * scale, inputs * -scale] if inputs.is_floating_point() else [inputs * 0]
-    for others in changes:
-        try:
-            difference = widened(output(others)).nan_to_num(0, 0, 0) - usual
-        except Exception:  # not every model can take such records
-            continue
-        if difference.norm() > max(1e-4, 4 * precision) * usual.norm() + 1e-6:
-            return True
-    return False
-
-
-def _is_averaged(loss: Loss, outputs: Tensor, targets: Tensor) -> bool:
-    """Tell a mean of the records' own losses from their sum, and refuse any other loss."""
-    if outputs.ndim == 2 and targets.ndim == 1 and not targets.is_floating_point():
-        # Every class takes part, since each may have a weight of its own.
-        classes = torch.arange(min(outputs.shape[1], MAX_TRIAL_CLASSES)).to(targets)
-        targets = torch.cat([targets, classes])
-        outputs = outputs[torch.arange(len(targets)) % len(outputs)]
-
-    def slope(rows: slice) -> Tensor:
-        return _slope(loss, outputs[rows], targets[rows])[0]
-
-    apart = torch.cat([slope(slice(row, row + 1)) for row in range(len(targets))])
-    together = slope(slice(None))
-    finite = apart.isfinite() & together.isfinite()
-    apart, together = apart[finite], together[finite]
-    allowed = max(1e-3, 4 * torch.finfo(outputs.dtype).eps) * apart.norm()
-    for averaged, factor in ((True, len(targets)), (False, 1)):
-        if (factor * together - apart).norm() <= allowed:
-            return averaged
-    raise RefusedError(
-        "its loss of a batch is neither the mean nor the sum of each record's own loss, "
-        "so it cannot be clipped record by record"
-    )
-
-
-def _slope(loss: Loss, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the loss's gradient in the outputs, and the share of the clip that it states."""
-    leaf = outputs.detach().requires_grad_()
-    with preserved(loss):
-        value, share = clipping.record_loss(loss, leaf.clone(), targets.clone())
-        return widened(torch.autograd.grad(value, leaf, materialize_grads=True)[0]), share
-
-
-def _class_shares(loss: Loss, outputs: Tensor, targets: Tensor) -> ClassShares:
-    """Measure the loss's weight for each class, over the largest, on made-up outputs.
-
-    A weight is a factor by which one class's gradient exceeds another's whenever the outputs
-    are equally right for both. The result is empty if the targets are no class labels, if there
-    are no such factors, or if they add nothing to the weights that `PublicMean` finds.
-    """
-    width, target_width = outputs[0].numel(), math.prod(targets.shape[1:])
-    classes = max(width, 2)
-    if loss is nn.functional.cross_entropy or classes > MAX_WEIGHED_CLASSES:
-        return ()
-    if target_width not in (1, width) or (clipping.class_labels(targets, classes) < 0).any():
-        return ()
-    own = torch.eye(classes)
-    labels = torch.arange(classes) if target_width == 1 else own
-    labels = labels.to(targets).reshape(classes, 1, *targets.shape[1:])
-    right = torch.tensor(CONFIDENCES)[:, None, None]
-    if width > 1:  # these serve as logits and as probabilities
-        candidates = [own * right + (1 - own) * (1 - right) / (classes - 1)]
-    else:  # a single output is a logit, or else a probability
-        candidates = [torch.cat([wrong, right], dim=1) for wrong in (-right, 1 - right)]
-    rounding = max(1e-3, 4 * torch.finfo(outputs.dtype).eps)
-    for candidate in candidates:
-        made_up = candidate.to(outputs).reshape(len(right), classes, 1, *outputs.shape[1:])
-        with contextlib.suppress(Exception):  # not every loss can take such outputs
-            shares, stated = _relative_slopes(loss, made_up, labels)
-            if torch.allclose(shares, shares[0], rtol=rounding):
-                measured = torch.where(shares[0] > 0, shares[0], 1)
-                is_known = torch.allclose(measured, stated, rtol=max(TOLERANCE, rounding))
-                return () if is_known else tuple(measured.tolist())
+def _class_shares(
+    model: nn.Module, loss: Loss, one_record: Nested, targets: Nested, doubled: bool
+) -> ClassShares:
+    outputs = _outputs(model, one_record, doubled)
+    if isinstance(outputs, Tensor) and isinstance(targets, Tensor) and outputs.shape[:1] == (1,):
+        return loss_trials.class_shares(loss, outputs, targets)
     return ()
-
-
-def _relative_slopes(loss: Loss, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each class's slope over the steepest, by set of outputs, and its stated share."""
-    found = [_slope(loss, *record) for each in outputs for record in zip(each, labels, strict=True)]
-    norms = torch.stack([slope.norm().float() for slope, _ in found]).view(len(outputs), -1)
-    stated = torch.stack([share.float() for _, share in found[: len(labels)]])
-    return norms / norms.amax(dim=1, keepdim=True), stated
 
 
 def _randomise(model: nn.Module) -> None:
@@ -225,6 +220,47 @@ def _randomise(model: nn.Module) -> None:
         if parameter.is_floating_point() and (parameter.requires_grad or not parameter.any()):
             fan_in = parameter.shape[1:].numel() if parameter.ndim > 1 else 16
             parameter.data.add_(torch.randn_like(parameter), alpha=0.5 / max(fan_in, 1) ** 0.5)
+
+
+def _collated(batches: Batches, count: int) -> tuple[_Records, Tensor | None]:
+    """Return records that need no padding to be together, and all targets if they form a table."""
+    if count < 1:
+        raise ValueError("choose_method needs the number of records that `batches` can load")
+    rows = np.unique(np.linspace(0, count - 1, PUBLIC_ROWS).astype(np.int64))
+    loaded = {row: batches(np.array([row])) for row in rows}
+    by_layout = defaultdict[Hashable, list[int]](list)
+    for row, record in loaded.items():
+        by_layout[nested.layout(record)].append(row)
+    alike = max(by_layout.values(), key=len)
+    chosen = np.array(alike)[_spread(len(alike))]
+    targets = [target for _, target in loaded.values()]
+    are_alike = len(set(map(nested.layout, targets))) == 1
+    is_table = are_alike and isinstance(targets[0], Tensor) and targets[0].shape[:1] == (1,)
+    found = _Records(batches(chosen), [loaded[row] for row in chosen], again=batches(chosen))
+    return found, torch.cat(targets) if is_table else None
+
+
+def _spread_over(batch: Batch) -> Batch:
+    """Return a few records from all over a batch, or made-up ones if it is empty."""
+    if (count := nested.row_count(batch)) is None:
+        raise RefusedError(
+            "its inputs and targets are not tensors with a row for each record; "
+            "load them through `batches`"
+        )
+    return nested.take(batch, _spread(count)) if count else _made_up_like(batch)
+
+
+def _spread(count: int) -> list[int]:
+    return torch.linspace(0, count - 1, DUMMY_ROWS).long().tolist()
+
+
+def _made_up_like(batch: Batch) -> Batch:
+    return nested.mapped(_made_up, batch[0]), nested.mapped(_made_up_targets, batch[1])
+
+
+def _padded_like(batch: Batch) -> Batch:
+    inputs, targets = _made_up_like(batch)
+    return nested.mapped(_padded, inputs), targets
 
 
 def _made_up(inputs: Tensor) -> Tensor:

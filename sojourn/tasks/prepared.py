@@ -32,7 +32,7 @@ from sojourn.tasks import calling, measures
 from sojourn.tasks.batches import Batch, Nest, Reader, moved, tensors_in
 from sojourn.tasks.frozen import Frozen, as_real, untrained, written
 from sojourn.tasks.measures import Accuracy
-from sojourn.tasks.measures import squared_error as squared_error  # noqa: PLC0414
+from sojourn.tasks.measures import squared_error as squared_error
 from sojourn.tasks.task import (
     CPU,
     PROBED_RECORDS,

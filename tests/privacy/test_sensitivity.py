@@ -20,7 +20,6 @@ from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import MemoryVault
 from sojourn.privacy.verification import choose_method
 
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 cross_entropy = functional.cross_entropy
 WIDTH = 6  # records are sequences of WIDTH places with WIDTH features
 WEIGHTS = torch.tensor([1.0, 3.0, 3.0])  # their harmonic mean is 1.8
@@ -97,7 +96,73 @@ def fixed_norm(kind=nn.BatchNorm1d, **options):
     return norm.eval()
 
 
+def recurrent(kind, **options):
+    """Runs time-major, and uses both its outputs and its last states."""
+
+    def run(x, rnn):
+        rnn.flatten_parameters()
+        outputs, last = rnn(x.transpose(0, 1))
+        states = last if isinstance(last, tuple) else (last,)
+        return outputs.transpose(0, 1) + sum(each.mean((0, 2)) for each in states)[:, None, None]
+
+    return Block(run, kind(WIDTH, **options))
+
+
+def unrolled(x, lstm, gru):
+    state, hidden, outputs = None, None, []
+    for step in x.unbind(1):
+        state = lstm(step, state)
+        outputs.append(hidden := gru(state[0], hidden))
+    return torch.stack(outputs, dim=1)
+
+
+def masked(x, attend):
+    later = torch.ones(WIDTH, WIDTH, dtype=torch.bool).triu(1)
+    keys = x[..., : attend.kdim].tanh()
+    return attend(x, keys, keys, attn_mask=later, key_padding_mask=is_padding(x))[0]
+
+
+def is_padding(x):
+    return x.eq(0).all(dim=2) & (torch.arange(WIDTH) > 0)
+
+
+def encoder():
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 8, dropout=0, batch_first=True)
+    return Block(
+        lambda x, encode: encode(x, src_key_padding_mask=is_padding(x)),
+        nn.TransformerEncoder(layer, 2),
+    )
+
+
+def tied(x, embedding):
+    return x + functional.linear(embedding((x[..., 0] > 0).long()).tanh(), embedding.weight)
+
+
+class Bare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.places, self.gain = nn.Parameter(torch.randn(9, WIDTH)), nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return self.gain * x + self.places[: x.shape[1]]
+
+
 SEPARATE = {
+    "rnn": lambda: recurrent(nn.RNN, hidden_size=WIDTH, nonlinearity="relu", bias=False),
+    "deep gru": lambda: recurrent(nn.GRU, hidden_size=3, num_layers=2, bidirectional=True),
+    "lstm": lambda: recurrent(nn.LSTM, hidden_size=5, proj_size=3, bidirectional=True),
+    "cells": lambda: Block(unrolled, nn.LSTMCell(WIDTH, 4), nn.GRUCell(4, WIDTH)),
+    "masked": lambda: Block(masked, nn.MultiheadAttention(WIDTH, 2, batch_first=True)),
+    "narrow keys": lambda: Block(
+        masked, nn.MultiheadAttention(WIDTH, 2, add_bias_kv=True, kdim=4, vdim=4, batch_first=True)
+    ),
+    "encoder": encoder,
+    "bare": Bare,
+    "tied": lambda: Block(tied, nn.Embedding(WIDTH, WIDTH, padding_idx=0)),
+    "looked up twice": lambda: Block(
+        lambda x, e: embedded(x, e) * embedded(-x, e), nn.Embedding(2, WIDTH, padding_idx=1)
+    ),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(linear()),
     "linear": lambda: nn.Sequential(linear(), nn.Tanh()),
     "conv1d": lambda: nn.Conv1d(WIDTH, WIDTH, 3, padding=1),
     "conv2d": lambda: Block(lambda x, conv: conv(x[:, None])[:, 0], nn.Conv2d(1, 1, 3, padding=1)),
@@ -133,7 +198,7 @@ def network(*blocks):
 @settings(max_examples=40)
 @given(
     st.lists(st.sampled_from([*SEPARATE, *MIXING]), min_size=1, max_size=3),
-    st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+    st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64]),
     st.sampled_from([1.0, 100.0, torch.nan]),
     st.sampled_from([cross_entropy, nn.CrossEntropyLoss(label_smoothing=0.1)]),
     st.integers(0, 99),
@@ -156,15 +221,20 @@ def test_one_more_record_moves_the_sum_by_at_most_the_clip(names, dtype, scale, 
 @pytest.mark.parametrize("name", SEPARATE)
 def test_a_model_that_keeps_samples_apart_gets_autograds_clipped_sum(name):
     model, (x, y) = network(SEPARATE[name]()), sequences(WIDTH)
-    found, expected = clipped(model, x, y, clip=0.1), by_autograd(model, x, y, clip=0.1)
-    assert (found - expected).norm() < 1e-3 * expected.norm()
+    method = choose_method(model, cross_entropy, x, y)
+    assert method.batched == (name != "packed")
+    assert method.single_pass or name not in ("linear", "attention", "masked", "encoder")
+    expected = by_autograd(model, x, y, clip=0.1)
+    for each in {method, replace(method, single_pass=False)}:
+        found = clipped(model, x, y, clip=0.1, method=each)
+        assert (found - expected).norm() < 1e-3 * expected.norm()
 
 
 @pytest.mark.parametrize("name", MIXING)
 def test_mixing_is_refused_even_behind_a_head_of_zeros(name):
     model = network(linear(), MIXING[name]())
     nn.init.zeros_(model[-1].weight)
-    with pytest.raises(RefusedError, match="depends on the others"):
+    with pytest.raises(RefusedError, match=r"layer 1, a Block, one sample.* depends on the others"):
         clipped(model, *sequences(5))
     assert not model[-1].weight.any()
 
@@ -179,11 +249,14 @@ def test_mixing_is_refused_even_behind_a_head_of_zeros(name):
     ],
     ids=["on outliers", "in the gradient", "by chance", "by size"],
 )
-def test_mixing_that_hardly_shows_makes_records_go_alone(mix):
-    model, sizes = network(linear(), Block(mix)), []
+def test_mixing_that_hardly_shows_keeps_records_from_meeting(mix):
+    model, (x, y), sizes = network(linear(), Block(mix)), sequences(5), []
+    method = choose_method(model, cross_entropy, x, y)
+    x[0] *= 1e4
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    clipped(model, *sequences(5))
-    assert sizes[-5:] == [1] * 5
+    found = clipped(model, x, y, method=method)
+    assert set(sizes) == {1}
+    assert torch.allclose(found, by_autograd(model, x, y), atol=1e-5)
 
 
 @pytest.mark.parametrize(
