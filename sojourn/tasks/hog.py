@@ -10,7 +10,7 @@ DIRECTIONS = 12  # around the whole circle, so that dark on light differs from l
 OUTLINE_CELLS, SYMBOL_CELLS = 6, 8  # along a side of the image, and of its middle half
 SYMBOL_WEIGHT, COLOUR_WEIGHT = 1.8, 0.3  # beside the outline's 1
 MIN_CONTRAST = 0.05  # of a block, in the image's deviations a pixel; flatter ones fade out
-NORM = 10.0  # suits the default learning rates and clip
+NORM = 16.0  # suits the default learning rates and clip
 
 
 class GradientHistograms(nn.Module):

@@ -173,4 +173,4 @@ def test_a_ramp_votes_for_its_direction():
     for image, direction in ((ramp, 0), (ramp.mT, 3), (-ramp, 6), (-ramp.mT, 9)):
         outline = features(image)[0, : 12 * 36].reshape(12, 36)
         assert (outline.argmax(dim=0) == direction).all()
-    assert features(ramp).norm() == pytest.approx(10, 1e-4)
+    assert features(ramp).norm() == pytest.approx(16, 1e-4)
