@@ -14,7 +14,8 @@ from sojourn.errors import InputError
 from sojourn.numerics import Ints, stream
 from sojourn.tasks import census, datasets, models, partition, pretrained, scaling, user_files
 from sojourn.tasks.drives import History, ReadHistory, no_history
-from sojourn.tasks.prepared import blamed, squared_error
+from sojourn.tasks.measures import squared_error
+from sojourn.tasks.prepared import blamed
 from sojourn.tasks.streets import DISTRICTS, Streets
 from sojourn.tasks.task import BuiltInTask, Rows, Task
 
@@ -79,6 +80,8 @@ def _learner(splits: datasets.Splits, public: list[Rows], config: Config) -> dic
         model = partial(models.build, name, shape, splits.outputs, splits.light_varies)
         if is_raw:
             model = partial(scaling.on_raw_inputs, model, scaling.input_statistics(public))
+    if len(target_shape := tuple(splits.test.targets.shape[1:])) > 1:
+        model = partial(models.with_outputs_of, target_shape, model)
     if splits.classes or not is_raw:
         return {"model": model}
     statistics = scaling.target_statistics(public)

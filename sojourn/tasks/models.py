@@ -100,6 +100,11 @@ def build(name: str, shape: Shape, classes: int, even_light: bool = False) -> nn
     return model
 
 
+def with_outputs_of(shape: Shape, make: Callable[[], nn.Module]) -> nn.Module:
+    """Arrange a model's flat outputs like targets that have several axes, such as a path."""
+    return nn.Sequential(*make().children(), nn.Unflatten(1, shape))
+
+
 class _EdgeEnergy(nn.Module):
     """The local strength of edges in each direction, and the local brightness."""
 

@@ -48,7 +48,7 @@ class StandardisedError(_Scale):
     """The mean squared error in deviations, so that no rate or clip depends on the units."""
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return ((outputs - targets.reshape(len(targets), -1)) / self.deviation).square().mean()
+        return ((outputs - targets.reshape(outputs.shape)) / self.deviation).square().mean()
 
 
 def on_raw_inputs(make: Callable[[], nn.Module], statistics: Statistics) -> nn.Module:
@@ -71,8 +71,7 @@ def input_statistics(public: Sequence[Rows]) -> Statistics:
 
 def target_statistics(public: Sequence[Rows]) -> Statistics:
     targets = torch.cat([rows.all_targets() for rows in public]).double().numpy()
-    targets = targets.reshape(len(targets), -1)
-    return targets.mean(axis=0), targets.std(axis=0)
+    return np.atleast_1d(targets.mean(axis=0)), np.atleast_1d(targets.std(axis=0))
 
 
 def pixel_scale(public: Sequence[Rows]) -> tuple[float, float] | None:

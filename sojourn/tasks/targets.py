@@ -10,7 +10,8 @@ from sojourn.errors import InputError
 
 FEW, MANY, TOO_MANY = 10, 30, 200  # distinct values, for the classes of a table
 MIN_COVER = 0.75  # of the numbers from the first label to the last; a sample may miss some
-MAX_IMBALANCE = 10  # a usual class over the rarest; counts and measurements have thinner tails
+# A usual class's count over the rarest's. Amounts, such as ages, have thinner tails.
+MAX_IMBALANCE, MAX_IMAGE_IMBALANCE = 10, 30
 
 
 def is_one_hot(targets: NDArray[Any]) -> bool:
@@ -54,11 +55,11 @@ def _of_whole_numbers(
     is_numbering = values[0] in (-1, 0, 1) and not has_gaps
     if distinct <= 2 or (distinct <= FEW and (is_numbering or not as_floats)):
         return "classes"
-    is_even = counts.min() * MAX_IMBALANCE >= np.median(counts)
-    if is_numbering and np.median(counts) > 1 and (of_images or (distinct <= MANY and is_even)):
+    usual, imbalance = np.median(counts), MAX_IMAGE_IMBALANCE if of_images else MAX_IMBALANCE
+    if is_numbering and 1 < usual <= imbalance * counts.min() and (of_images or distinct <= MANY):
         return "classes"
     are_codes = has_gaps and counts.min() > 2  # such as part numbers
-    if distinct > (TOO_MANY if is_numbering and is_even else MANY) and not are_codes:
+    if distinct > (TOO_MANY if is_numbering else MANY) and not are_codes:
         return "numbers"
     return None
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sojourn.config.keys import TaskSettings
 from sojourn.config.settings import Settings
@@ -34,6 +35,8 @@ def load(settings: TaskSettings, is_private: bool) -> Splits:
     if path.is_dir():
         found = _with_known_labels(_as_photographed(found, known, path), is_private, path)
     elif (settings.targets or _kind_of_targets(known, settings, path)) == "classes":
+        if not settings.targets and _could_be_amounts(known[0][1]):
+            found = found.noting("If the targets are amounts, set task.targets=numbers.")
         found = _with_labels(found, is_private, path)
     else:
         found = _with_numbers(found, path)
@@ -95,6 +98,10 @@ def _kind_of_targets(known: list[Pair], settings: TaskSettings, source: Path) ->
     inputs = known[0][0]
     of_images = scaling.are_pixels(inputs[:: 1 + len(inputs) // MAX_JUDGED])
     return targets.by_values(seen, of_images, source)
+
+
+def _could_be_amounts(labels: NDArray[Any]) -> bool:
+    return labels.dtype.kind in "iuf" and len(np.unique(labels)) > 2
 
 
 def _with_numbers(found: Found, source: Path) -> Found:

@@ -13,6 +13,7 @@ from sojourn import simulate
 from sojourn.config import settings
 from sojourn.errors import InputError
 from sojourn.tasks import factory, models, scaling
+from sojourn.tasks.prepared import PreparedTask
 from tests import small_task
 
 ROWS = 900
@@ -50,6 +51,15 @@ def test_raw_units_train_like_standardised_ones_and_the_saved_model_takes_them(t
     assert inputs[:, 1].mean() > 100_000
     error = (model(inputs)[:, 0] - targets).square().mean()
     assert error.item() == pytest.approx(runs["raw"].loss, rel=1e-3)
+
+
+@pytest.mark.parametrize("standardise", [True, False])
+@pytest.mark.parametrize("shape", [(), (1,), (3,), (3, 2)])
+def test_numbers_to_predict_may_have_any_shape(tmp_path, shape, standardise):
+    y = np.random.default_rng(1).normal(60, 2, (ROWS, *shape))
+    task = load(tmp_path, {"x": X, "y": y}, {"task.standardise": standardise})
+    scores = PreparedTask(task, seed=0).evaluate(task.test, torch.device("cpu"))
+    assert scores["loss"] == pytest.approx(2**2 if standardise else 60**2, rel=0.3)
 
 
 def test_a_run_prints_and_stores_its_classes(tmp_path, caplog):
@@ -138,7 +148,9 @@ def test_the_values_tell_classes_from_numbers(tmp_path, y, names, private):
     assert task.test.targets.is_floating_point() == (not names)
 
 
-@pytest.mark.parametrize("y", [np.arange(ROWS) % 43, Y * 10.0, np.arange(ROWS) % 20 + 50])
+@pytest.mark.parametrize(
+    "y", [np.arange(ROWS) % 43, Y * 10.0, np.arange(ROWS) % 20 + 50, np.r_[:40, [0, 1] * 430]]
+)
 def test_targets_that_could_be_either_need_the_setting(tmp_path, y):
     arrays = {"x": X, "y": y, "x_test": X, "y_test": y}
     with pytest.raises(InputError, match=r"could be labels or amounts. Set task\.targets"):
@@ -180,6 +192,7 @@ def test_what_is_not_used_or_is_used_otherwise_is_named(tmp_path):
     assert len(task.test) == 9
     assert "not used: x_test, id" in task.notices[1]
     assert "validation data is used for the test" in task.notices[2]
+    assert "task.targets=numbers" in task.notices[3]
 
 
 @pytest.mark.parametrize(
