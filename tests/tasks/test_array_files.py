@@ -192,7 +192,7 @@ def test_what_is_not_used_or_is_used_otherwise_is_named(tmp_path):
     assert len(task.test) == 9
     assert "not used: x_test, id" in task.notices[1]
     assert "validation data is used for the test" in task.notices[2]
-    assert "task.targets=numbers" in task.notices[3]
+    assert "task.targets=numbers" in task.notices[-1]
 
 
 @pytest.mark.parametrize(
