@@ -1,6 +1,7 @@
 """Supervised learning: each vehicle trains the task's model on its own examples."""
 
 import math
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -26,9 +27,10 @@ from sojourn.protocol import records
 from sojourn.protocol.codec import from_record, to_record
 from sojourn.protocol.fleet import Assignment, config_of
 from sojourn.protocol.weighting import HeterogeneityMeasure
-from sojourn.tasks import cost, factory
+from sojourn.tasks import cost, factory, front
 from sojourn.tasks.collection import Collection
 from sojourn.tasks.drives import ReadHistory, no_history
+from sojourn.tasks.features import BLOCK_RECORDS, FeatureStore, is_augmented
 from sojourn.tasks.frozen import Frozen
 from sojourn.tasks.fusion import optimise_convolutions
 from sojourn.tasks.partition import evenness, log_prior
@@ -36,6 +38,7 @@ from sojourn.tasks.prepared import TRIAL_RECORDS, PreparedTask, blamed, readable
 from sojourn.tasks.task import BuiltInTask, Examples, digest_data, digest_tensors, join
 
 PERFORMANCE_EXAMPLES = 250
+TEST, VALIDATION, PERFORMANCE = "test", "validation", "performance"  # keys of stored features
 TRAINER_STATE = "sojourn.trainer"  # the record of a vehicle's state that holds `Trainer.state`
 
 
@@ -72,6 +75,7 @@ class Supervised(Workload):
             self._declare(sum(map(len, self.data)) / len(self.data))  # true sizes will not last
         self.converted = _make_private(self.task) if config.privacy.enabled else []
         self.frozen = Frozen(self.model, self.task.constants(bool(config.client.trainer)))
+        self.features = self._feature_store()
         self.relative_cost = self._relative_cost()
         inputs, targets = self.task.test.batch(np.arange(4) % len(self.task.test))
         fuse = self.device.type == "cpu" and not config.privacy.enabled
@@ -86,14 +90,47 @@ class Supervised(Workload):
         self.quality = self._quality()
         self.metrics, self.has_validation = [*self.task.metrics], self.task.validation is not None
 
+    def _feature_store(self) -> FeatureStore | None:
+        """Return the store for the features of the model's frozen front, if it has one."""
+        task, self._trains_on_features = self.task, False
+        if (found := front.find(task, self.frozen.names, self.config.privacy.enabled)) is None:
+            return None
+        sizes: dict[Any, int] = {TEST: len(task.test)}
+        if task.validation:
+            scored = min(len(task.validation), PERFORMANCE_EXAMPLES)
+            sizes |= {VALIDATION: len(task.validation), PERFORMANCE: scored}
+        # A user's trainer is given the records and the model as they are written.
+        if not (self.config.client.trainer or any(map(is_augmented, self.data))):
+            self._trains_on_features = True
+            sizes |= enumerate(map(len, self.data))
+        # Where DP-SGD does not trust the model with a batch, the front gets none either.
+        block = BLOCK_RECORDS if task.method is None or task.method.batched else 1
+        return FeatureStore(found, sizes, range(len(self.data) if self.collection else 0), block)
+
+    def _with_features(self, key: Hashable, data: Examples, repeatable: bool = True) -> Examples:
+        return self.features.of(key, data, repeatable) if self.features else data
+
+    def _front_skipped(self, is_wanted: bool = True) -> AbstractContextManager[None]:
+        return self.features.front.skipped() if self.features and is_wanted else nullcontext()
+
     def _relative_cost(self) -> float:
-        """Return what a record costs in a step, in samples of LeNet."""
-        task = self.task
+        """Return what a record costs in a step, in samples of LeNet.
+
+        A vehicle computes a record's features when it gets the record, so no step pays for them.
+        """
+        task, store = self.task, self.features
         if self.config.fleet.flops == "forward":
             return cost.relative_to_lenet(self.model, task.trial_data)
         inputs, targets = task.trial_batch()
         task.start_training()
-        with blamed("The model cannot be trained on the test set"), preserved(task.loss):
+        skips = self._trains_on_features
+        with (
+            blamed("The model cannot be trained on the test set"),
+            preserved(task.loss),
+            self._front_skipped(skips),
+        ):
+            if store and skips and (features := store.front.features(inputs)):
+                inputs = front.Featured(inputs, tuple(features))
             return cost.training_relative_to_lenet(
                 self.model, lambda: task.loss(self.model(inputs), targets), TRIAL_RECORDS
             )
@@ -178,8 +215,14 @@ class Supervised(Workload):
         )
 
     def evaluate(self, on_validation: bool) -> dict[str, float]:
-        data = (on_validation and self.task.validation) or self.task.test
-        return self.task.evaluate(data, self.device)
+        if on_validation and self.task.validation:
+            return self._scores(VALIDATION, self.task.validation)
+        return self._scores(TEST, self.task.test)
+
+    def _scores(self, key: str, data: Examples) -> dict[str, float]:
+        self.model.eval()
+        with self._front_skipped():
+            return self.task.evaluate(self._with_features(key, data), self.device)
 
     def noise_deviation(self, budget: Budget, by_examples: bool) -> float:
         # Weighed by size, every vehicle's noise is as large as the largest one's.
@@ -199,7 +242,7 @@ class Supervised(Workload):
         steps = min(assignment.steps, self.config.train.epochs * epoch_steps)
         stored = context.state.get(TRAINER_STATE)
         trainer = (self.plugins.trainer if self.plugins else Trainer)(
-            *(self, data, steps, random),
+            *(self, self._with_features(vehicle, data, is_simulated(context)), steps, random),
             vehicle=vehicle,
             received=message.content,
             state=from_record(stored) if stored else {},
@@ -211,10 +254,15 @@ class Supervised(Workload):
                 account = ledger.account()
                 cap = account.steps_within(asked.epsilon, asked.delta)
                 seeded = random if is_simulated(context) and not self.has_secret_noise else None
-                steps = trainer.train_privately(ledger, cap, seeded, assignment.train_s)
+                with self._front_skipped(self._trains_on_features):
+                    steps = trainer.train_privately(ledger, cap, seeded, assignment.train_s)
                 examples = account.examples
             else:
-                with self.frozen.shown(), self.frozen.guarded():
+                with (
+                    self.frozen.shown(),
+                    self.frozen.guarded(),
+                    self._front_skipped(self._trains_on_features),
+                ):
                     trainer.train()
                 share = min(steps / epoch_steps, 1) if self.config.train.count_seen else 1
                 examples = math.ceil(share * len(data))
@@ -267,7 +315,8 @@ class Supervised(Workload):
         if task.classes:
             terms[records.LABEL_COUNTS] = self._own_counts(vehicle, data, ledger).tolist()
         if task.validation and "accuracy" in task.metrics:
-            scores = task.evaluate(task.validation, self.device, PERFORMANCE_EXAMPLES)
+            rows = np.arange(min(len(task.validation), PERFORMANCE_EXAMPLES))
+            scores = self._scores(PERFORMANCE, task.validation.subset(rows))
             terms[records.PERFORMANCE] = scores["accuracy"]
         return terms
 

@@ -70,7 +70,7 @@ class PreparedTask:
     validation: Examples | None
 
     def __init__(self, task: Task, seed: int, private: bool = False) -> None:
-        self._private = private
+        self._private, self.collates = private, task.collate is not None
         self._ignored_labels: set[int] = set()
         self.method: Method | None = None  # of DP-SGD, once it is chosen
         self.optimizer = partial(with_master_weights, task.optimizer) if task.optimizer else None
@@ -179,13 +179,11 @@ class PreparedTask:
         return self._count_labels(self.validation)
 
     @torch.no_grad()
-    def evaluate(
-        self, data: Examples, device: torch.device, max_examples: float = math.inf
-    ) -> dict[str, float]:
-        """Return the loss and the metrics on the data, or on its first `max_examples`."""
+    def evaluate(self, data: Examples, device: torch.device) -> dict[str, float]:
+        """Return the loss and the metrics on the data."""
         self.move_measures(device)
         named = {"loss": self._reported or self.loss, **self.metrics}
-        batches = self._evaluation_batches(int(min(len(data), max_examples)))
+        batches = self._evaluation_batches(len(data))
         return measures.scores(self.model.eval(), named, data, batches, device)
 
     def _evaluation_batches(self, count: int) -> list[Ints]:

@@ -271,6 +271,15 @@ def record_digests(data: Examples) -> Iterator[bytes]:
             yield _digest_rows(data, range(row, row + 1), [0, 1])
 
 
+def is_random(data: Examples, rows: Ints) -> bool:
+    """Tell whether reading these records draws random numbers, or gives other inputs each time."""
+    if isinstance(data, Rows):
+        return False
+    with seeded(CPU) as has_drawn:
+        first, second = (digest_tensors(tensors_in(data.batch(rows)[0])) for _ in range(2))
+        return has_drawn() or first != second
+
+
 def _digest_dataset(data: Examples) -> bytes:
     """Seed the augmentation, and leave out inputs or targets that stay random even so."""
     probe = partial(_digest_rows, data, range(min(len(data), PROBED_RECORDS)))

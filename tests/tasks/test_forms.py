@@ -247,7 +247,7 @@ def test_joined_parts_give_the_batch_that_the_whole_would(form):
 
 def test_vehicles_collect_sequences_as_they_drive(tmp_path):
     def collect(drive):
-        row = int(drive.time_s[-1] + 7 * drive.trip) % COUNT
+        row = int(drive.time_s[-1] + 7 * int(drive.trip)) % COUNT
         return [(SEQUENCES[row].double(), int(Y[row]))]
 
     task = Task(lambda: Pooled(4, 3).double(), collect=collect, collate=lambda r: padded(r))
