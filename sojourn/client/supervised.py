@@ -1,10 +1,9 @@
 """Supervised learning: each vehicle trains the task's model on its own examples."""
 
 import math
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ from sojourn.errors import InputError, RefusedError
 from sojourn.numerics import Floats, Ints, stream
 from sojourn.privacy.budget import Budget, fair_updates, histogram_noise
 from sojourn.privacy.ledger import Ledger, SecureNoise, SeededNoise, noise_for, noisy_histogram
-from sojourn.privacy.torch_models import convert, frozen_layers, preserved
+from sojourn.privacy.torch_models import convert, frozen_layers, original_state, preserved, seeded
 from sojourn.protocol import records
 from sojourn.protocol.codec import from_record, to_record
 from sojourn.protocol.fleet import Assignment, config_of
@@ -35,7 +34,10 @@ from sojourn.tasks.frozen import Frozen
 from sojourn.tasks.fusion import optimise_convolutions
 from sojourn.tasks.partition import evenness, log_prior
 from sojourn.tasks.prepared import TRIAL_RECORDS, PreparedTask, blamed, readable
-from sojourn.tasks.task import BuiltInTask, Examples, digest_data, digest_tensors, join
+from sojourn.tasks.task import CPU, BuiltInTask, Examples, digest_data, digest_tensors, join
+
+if TYPE_CHECKING:
+    from sojourn.privacy.verification import Method
 
 PERFORMANCE_EXAMPLES = 250
 TEST, VALIDATION, PERFORMANCE = "test", "validation", "performance"  # keys of stored features
@@ -73,7 +75,7 @@ class Supervised(Workload):
             self._release_counts(noised_counts)
         elif private and self.collection and not config.fleet.declared_examples:
             self._declare(sum(map(len, self.data)) / len(self.data))  # true sizes will not last
-        self.converted = _make_private(self.task) if config.privacy.enabled else []
+        self.converted = _make_private(self.task, config) if config.privacy.enabled else []
         self.frozen = Frozen(self.model, self.task.constants(bool(config.client.trainer)))
         self.features = self._feature_store()
         self.relative_cost = self._relative_cost()
@@ -100,15 +102,14 @@ class Supervised(Workload):
             scored = min(len(task.validation), PERFORMANCE_EXAMPLES)
             sizes |= {VALIDATION: len(task.validation), PERFORMANCE: scored}
         # A user's trainer is given the records and the model as they are written.
-        if not (self.config.client.trainer or any(map(is_augmented, self.data))):
-            self._trains_on_features = True
+        if is_steady := not (self.config.client.trainer or any(map(is_augmented, self.data))):
             sizes |= enumerate(map(len, self.data))
         # Where DP-SGD does not trust the model with a batch, the front gets none either.
-        block = BLOCK_RECORDS if task.method is None or task.method.batched else 1
-        return FeatureStore(found, sizes, range(len(self.data) if self.collection else 0), block)
-
-    def _with_features(self, key: Hashable, data: Examples, repeatable: bool = True) -> Examples:
-        return self.features.of(key, data, repeatable) if self.features else data
+        is_trusted = task.method is None or _is_single_pass(task.method)
+        growing = range(len(self.data) if self.collection else 0)
+        store = FeatureStore(found, sizes, growing, BLOCK_RECORDS if is_trusted else 1)
+        self._trains_on_features = is_steady and _clips_features_alike(task, store)
+        return store
 
     def _front_skipped(self, is_wanted: bool = True) -> AbstractContextManager[None]:
         return self.features.front.skipped() if self.features and is_wanted else nullcontext()
@@ -163,7 +164,7 @@ class Supervised(Workload):
 
     def saved_state(self) -> dict[str, torch.Tensor]:
         with self.frozen.shown():
-            return self.model.state_dict()
+            return original_state(self.model)
 
     def epoch_steps(self, examples: Any) -> Any:
         """Return the steps of an epoch, for one size of data or for an array of them."""
@@ -222,7 +223,9 @@ class Supervised(Workload):
     def _scores(self, key: str, data: Examples) -> dict[str, float]:
         self.model.eval()
         with self._front_skipped():
-            return self.task.evaluate(self._with_features(key, data), self.device)
+            return self.task.evaluate(
+                self.features.of(key, data) if self.features else data, self.device
+            )
 
     def noise_deviation(self, budget: Budget, by_examples: bool) -> float:
         # Weighed by size, every vehicle's noise is as large as the largest one's.
@@ -240,9 +243,11 @@ class Supervised(Workload):
         vehicle, assignment = int(context.node_config["partition-id"]), Assignment.of(message)
         epoch_steps = int(self.epoch_steps(len(data := self.data_of(context))))
         steps = min(assignment.steps, self.config.train.epochs * epoch_steps)
-        stored = context.state.get(TRAINER_STATE)
+        stored, drawn = context.state.get(TRAINER_STATE), data
+        if self.features and self._trains_on_features:
+            drawn = self.features.of(vehicle, data, repeatable=is_simulated(context))
         trainer = (self.plugins.trainer if self.plugins else Trainer)(
-            *(self, self._with_features(vehicle, data, is_simulated(context)), steps, random),
+            *(self, drawn, steps, random),
             vehicle=vehicle,
             received=message.content,
             state=from_record(stored) if stored else {},
@@ -253,9 +258,9 @@ class Supervised(Workload):
             if ledger:
                 account = ledger.account()
                 cap = account.steps_within(asked.epsilon, asked.delta)
-                seeded = random if is_simulated(context) and not self.has_secret_noise else None
+                known = random if is_simulated(context) and not self.has_secret_noise else None
                 with self._front_skipped(self._trains_on_features):
-                    steps = trainer.train_privately(ledger, cap, seeded, assignment.train_s)
+                    steps = trainer.train_privately(ledger, cap, known, assignment.train_s)
                 examples = account.examples
             else:
                 with (
@@ -306,8 +311,8 @@ class Supervised(Workload):
             has_grown = data is not self.data[vehicle]
             return np.asarray(self.task.labels_in(data) if has_grown else counts[vehicle], float)
         is_secret = ledger.vault.durable or self.has_secret_noise
-        seeded = None if is_secret else self.histogram_stream(vehicle)
-        return np.array(ledger.histogram(lambda: counts[vehicle], noise_for(ledger.vault, seeded)))
+        known = None if is_secret else self.histogram_stream(vehicle)
+        return np.array(ledger.histogram(lambda: counts[vehicle], noise_for(ledger.vault, known)))
 
     def _dhm_terms(self, vehicle: int, data: Examples, ledger: Ledger | None) -> dict[str, Any]:
         """Return DHM's terms. They use noised counts and public data, and so cost no privacy."""
@@ -325,18 +330,16 @@ class Supervised(Workload):
         return stream(self.config.seed, "histogram", vehicle)
 
 
-def _make_private(task: PreparedTask) -> list[str]:
+def _make_private(task: PreparedTask, config: Config) -> list[str]:
     """Convert the model for DP-SGD, choose how it is clipped, and return what was replaced."""
-    from sojourn.privacy import verification  # Opacus takes a second to import
-
-    rows = np.linspace(0, len(task.test) - 1, verification.PUBLIC_ROWS).astype(np.int64)
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # every process must choose alike
             task.start_training()
-            converted = convert(task.model)
+            # Stored runs counted their FLOPs on Opacus's layers, and their checkpoints hold those.
+            converted = convert(task.model, opacus_layers=config.fleet.flops == "forward")
             task.frozen = frozen_layers(task.model)
-            task.method = verification.choose_method(task.model, task.loss, *task.test.batch(rows))
+            task.method = _choose_method(task, task.test)
     except Exception as error:
         cause = str(error) if isinstance(error, RefusedError) else describe(error)
         raise InputError(
@@ -344,3 +347,29 @@ def _make_private(task: PreparedTask) -> list[str]:
             "Change its model or its loss, or set privacy.enabled=false."
         ) from error
     return converted
+
+
+def _choose_method(task: PreparedTask, public: Examples) -> "Method":
+    from sojourn.privacy import verification  # Opacus takes a second to import
+
+    choose = partial(verification.choose_method, task.model, task.loss)
+    if task.collates:
+        return choose(batches=public.batch, records=len(public))
+    rows = np.linspace(0, len(public) - 1, verification.PUBLIC_ROWS).astype(np.int64)
+    return choose(*public.batch(rows))
+
+
+def _clips_features_alike(task: PreparedTask, store: FeatureStore) -> bool:
+    """Tell whether DP-SGD's way of clipping also holds while the front is skipped."""
+    if (whole := task.method) is None:
+        return True
+    public = store.of(TEST, task.test).subset(np.arange(min(len(task.test), BLOCK_RECORDS)))
+    task.start_training()
+    with suppress(Exception), seeded(CPU), store.front.skipped():
+        method = _choose_method(task, public)
+        return method.batched >= whole.batched and method.single_pass >= _is_single_pass(whole)
+    return False
+
+
+def _is_single_pass(method: "Method") -> bool:
+    return method.batched and method.single_pass

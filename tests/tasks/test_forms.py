@@ -163,7 +163,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("privacy", [{}], ids=["plain"])
+@pytest.mark.parametrize("privacy", [{}, PRIVATE], ids=["plain", "private"])
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_learns_and_its_model_loads(form, privacy, tmp_path):
     longer = {"train.epochs": 5, "train.learning-rate": 0.5} if privacy else {}
@@ -172,6 +172,21 @@ def test_each_form_learns_and_its_model_loads(form, privacy, tmp_path):
     model, saved = FORMS[form].model(), load_file(tmp_path / "model.safetensors")
     model.load_state_dict(saved)
     assert {each.dtype for each in saved.values()} == {next(model.parameters()).dtype}
+
+
+@pytest.mark.parametrize("flops", ["training", "forward"])
+def test_a_recurrent_model_that_dp_has_trained_loads_into_its_class(flops, tmp_path):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.LSTM(4, 3, batch_first=True)
+
+        def forward(self, x):
+            return self.rnn(x[:, None])[0][:, -1]
+
+    values = QUICK | PRIVATE | {"out": tmp_path, "rounds": 1, "fleet.flops": flops}
+    assert simulate(values, task=task_of(Recurrent, pairs())).delivered == 6
+    Recurrent().load_state_dict(load_file(tmp_path / "model.safetensors"))
 
 
 def test_a_model_that_squeezes_trains_on_a_lone_record(tmp_path):
@@ -252,7 +267,7 @@ def test_vehicles_collect_sequences_as_they_drive(tmp_path):
 
     task = Task(lambda: Pooled(4, 3).double(), collect=collect, collate=lambda r: padded(r))
     road = {"traffic.source": "highway", "fleet.size": 8, "task.history-s": 60, "rounds": 4}
-    summary = simulate(QUICK | road | {"out": tmp_path}, task=task)
+    summary = simulate(QUICK | road | {"out": tmp_path, "radio.overhead-s": 3}, task=task)
     assert summary.delivered > 0
     assert "failed" not in summary.outcomes
 
