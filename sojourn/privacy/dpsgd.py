@@ -47,9 +47,11 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         """Set each parameter's gradient to its clipped sum plus noise."""
         deviation = self.noise_multiplier * self.max_grad_norm
         parameters, sums, self._sums = self.params, self._sums, {}
-        sizes = [parameter.numel() for parameter in parameters]
+        sizes = [parameter.numel() * (1 + parameter.is_complex()) for parameter in parameters]
         noise = self._normal(sum(sizes)).mul_(deviation).split(sizes)
         for parameter, drawn in zip(parameters, noise, strict=True):
+            if parameter.is_complex():  # or its imaginary part would leave with no noise
+                drawn = torch.complex(*drawn.chunk(2))
             # Only the noised result is rounded to 16 bits, or rounding could undo the clipping.
             wide = drawn.to(parameter.device, torch.promote_types(parameter.dtype, drawn.dtype))
             # In the parameter's own memory order, on which fused optimizers rely.

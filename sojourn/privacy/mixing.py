@@ -45,12 +45,12 @@ def mixes_samples(model: nn.Module, inputs: Nested, scale: float = 3.0) -> bool:
     return False
 
 
-def differs_from_parts(whole: Nested, parts: list[Nested]) -> bool:
+def differs_from_parts(whole: Nested, parts: list[Nested], tolerance: float = 1e-3) -> bool:
     """Tell whether a batch's tensors hold other numbers than its parts' do, in any arrangement."""
     for joint, *apart in zip(*map(_numbers, [whole, *parts]), strict=False):
         pooled = torch.cat([each.flatten() for each in apart])
         comparable = len(pooled) == joint.numel()  # a constant or a total is not
-        if comparable and _differ(joint.flatten().sort().values, pooled.sort().values, 1e-3):
+        if comparable and _differ(joint.flatten().sort().values, pooled.sort().values, tolerance):
             return True
     return False
 

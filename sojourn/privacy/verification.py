@@ -165,7 +165,7 @@ def _is_averaged_in_any_layout(
         is_steady = not mixing.differs_from_parts((outputs, records.together[1]), [repeated])
     if not is_steady:  # only the gradients' sizes can be compared
         return bool(together.norm() * math.sqrt(len(apart)) < apart.sum(dim=0).norm())
-    if mixing.differs_from_parts(outputs, [_outputs(model, each, doubled) for each in alone]):
+    if mixing.differs_from_parts(outputs, [_outputs(model, x, doubled) for x in alone], TOLERANCE):
         raise mixing.refusal(model, inputs, alone)
     return loss_trials.is_mean_of(together, apart, _loose_tolerance(model), records.alone[0][1])
 
@@ -177,6 +177,8 @@ def _outputs(model: nn.Module, inputs: Nested, doubled: bool = False) -> Nested:
 
 def _squeezes(model: nn.Module, one_record: Nested, batch_outputs: Nested) -> bool:
     """Tell whether a batch of one loses its dimension, or fails where a larger one does not."""
+    if nested.row_count(batch_outputs) != DUMMY_ROWS:
+        return False  # a doubled record's outputs could not be told apart
     try:
         pairs = zip(*map(nested.tensors, (_outputs(model, one_record), batch_outputs)), strict=True)
         return any(alone.ndim < together.ndim for alone, together in pairs)

@@ -92,6 +92,16 @@ def test_outputs_need_no_rows(reduction):
     assert_as_autograd(model, loss, in_rows(x, y), 7, method)
 
 
+def test_outputs_may_be_a_list_of_records_or_any_object():
+    x, y = torch.randn(7, 3), torch.arange(7) % 2
+    for wrap, loss in (
+        (list, lambda outputs, y: cross_entropy(torch.stack(outputs), y)),
+        (lambda z: torch.distributions.Categorical(logits=z), lambda d, y: -d.log_prob(y).mean()),
+    ):
+        model = nn.Sequential(nn.Linear(3, 2), Block(wrap))
+        assert_as_autograd(model, loss, in_rows(x, y), 7, choose_method(model, loss, x, y))
+
+
 def test_a_recurrent_model_that_squeezes_runs_in_batches():
     model = Block(lambda x, gru: gru(x)[1].squeeze().log_softmax(1), nn.GRU(3, 2, batch_first=True))
     x, y = torch.randn(7, 4, 3), torch.arange(7) % 2

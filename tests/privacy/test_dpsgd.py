@@ -138,6 +138,14 @@ def test_the_noise_is_as_predicted_whatever_the_true_count(records, seeded):
     assert update.std() == pytest.approx(0.5 * 2 * 3 / 10 * 4, rel=0.03)  # lr·σ·C/(q·n)·√steps
 
 
+def test_both_parts_of_a_complex_weight_are_noised():
+    model = nn.Linear(200, 100, bias=False, dtype=torch.complex64)
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].to(torch.complex64))
+    model.register_forward_hook(lambda *call: call[2].real + call[2].imag)
+    update = private_update(MemoryVault(), 100, steps=1, model=model)
+    assert [update.real.std(), update.imag.std()] == pytest.approx([0.5 * 2 * 3 / 10] * 2, rel=0.03)
+
+
 def test_batch_sizes_are_binomial(monkeypatch):
     monkeypatch.setattr("sojourn.privacy.dpsgd.clipped_sum", lambda *_: {})  # only rows matter
     sizes = []
