@@ -61,12 +61,21 @@ def test_imitation_learns_and_a_broken_constraint_raises_its_price():
     assert curve[5]["lost_price"] < curve[3]["lost_price"]
 
 
-def test_the_shipped_policy_beats_greedy_on_the_highway():
-    road = {"traffic.source": "highway", "strategy.recipe": "paper", "train.epochs": 30}
-    config = settings.load(OPEN | settings.IDEAL_WORLD | road)
+def mamba_and_greedy(changes):
+    config = settings.load(OPEN | {"strategy.recipe": "paper", "train.epochs": 30} | changes)
     found = dict(evaluation.compare(list(evaluation.worlds(config, 1)), ["mamba", "greedy"]))
-    (mamba,), (greedy,) = found.values()
+    return (figures for (figures,) in found.values())
+
+
+def test_the_shipped_policy_beats_greedy_on_the_highway_that_it_was_trained_for():
+    mamba, greedy = mamba_and_greedy(settings.IDEAL_WORLD | {"traffic.source": "highway"})
     assert mamba["reward"] > greedy["reward"]
+    assert mamba["delivery"] >= 0.95
+
+
+def test_the_shipped_policy_gets_more_steps_a_second_than_greedy_in_the_default_world():
+    mamba, greedy = mamba_and_greedy({"traffic.source": "highway", "rounds": 10})
+    assert mamba["useful_steps"] / mamba["round_s"] > greedy["useful_steps"] / greedy["round_s"]
     assert mamba["delivery"] >= 0.95
 
 
