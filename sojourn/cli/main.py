@@ -192,6 +192,8 @@ def hardware(file: ConfigFile = None, pairs: Pairs = None) -> None:
         found.batch_sizes, found.measured_ms, found.simulated_ms, strict=True
     ):
         typer.echo("# batch of {}: {:.2f} ms, simulated as {:.2f}".format(size, *times_ms))
+    if abs(found.simulated_ms / found.measured_ms - 1).max() > 0.2:
+        typer.echo("# These times are far from a line. If the machine was busy, measure again.")
     typer.echo("[fleet]")
     for key, value in found.fleet.items():
         typer.echo(f"{key.removeprefix('fleet.')} = {value}")
