@@ -87,7 +87,8 @@ def test_the_example_channel_by_hand():
 
 @pytest.mark.parametrize("example", ["snr_scheduler.py", "channel.py"])
 def test_an_examples_command_runs_and_changes_the_run(example, tmp_path, monkeypatch):
-    text, config = (EXAMPLES / example).read_text(), small_run(tmp_path) | {"rounds": 2}
+    text, config = (EXAMPLES / example).read_text(), small_run(tmp_path)
+    config |= {"rounds": 4, "round.vehicles": 3}  # of six, so that a scheduler has a choice
     assert len(text.splitlines()) <= 60
     monkeypatch.chdir(ROOT)
     command = shlex.split(re.search(r"# +sojourn (run .*)", text)[1])
@@ -197,7 +198,7 @@ def test_a_wrong_plug_in_is_refused_before_the_run(key, code, message, tmp_path)
 
 @pytest.mark.parametrize(
     ("key", "choices"),
-    [("radio.channel", "umi, mr-vfl"), ("scheduler.name", "planner, a service's URL")],
+    [("radio.channel", "umi, highway, mr-vfl"), ("scheduler.name", "planner, a service's URL")],
 )
 def test_an_unknown_name_is_refused_with_the_choices(key, choices, tmp_path):
     with pytest.raises(InputError, match=f"{key} cannot be 'rural'.*{choices} or module:Class"):

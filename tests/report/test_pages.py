@@ -36,7 +36,7 @@ def visit():
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     lossy = {"traffic.source": "highway", "strategy.name": "fedavg", "scheduler.name": "random"}
-    private = {"privacy.enabled": True, "fleet.sample-ms": 99, "rounds": 4, "evaluate-every": 1}
+    private = {"privacy.enabled": True, "fleet.sample-ms": 300, "rounds": 4, "evaluate-every": 1}
     return run(
         tmp_path_factory.mktemp("runs") / HOSTILE, lossy | private, report=True, tensorboard=True
     ).folder
