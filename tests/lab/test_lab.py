@@ -74,7 +74,7 @@ def test_the_shipped_policy_beats_greedy_on_the_highway_that_it_was_trained_for(
 
 
 def test_the_shipped_policy_gets_more_steps_a_second_than_greedy_in_the_default_world():
-    mamba, greedy = mamba_and_greedy({"traffic.source": "highway", "rounds": 10})
+    mamba, greedy = mamba_and_greedy({"traffic.source": "highway"})
     assert mamba["useful_steps"] / mamba["round_s"] > greedy["useful_steps"] / greedy["round_s"]
     assert mamba["delivery"] >= 0.95
 
