@@ -153,7 +153,7 @@ class Front:
 
 
 class _StandIn(nn.Module):
-    def __init__(self, front: Front, layer: nn.Module) -> None:
+    def __init__(self, front: Front, layer: Any) -> None:
         super().__init__()
         self.training = layer.training
         # Closures, so that nothing that walks the model finds the layer.
@@ -164,6 +164,19 @@ class _StandIn(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer(), name)
+
+    # A model may step through a container of layers without calling it.
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._layer())
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._layer()[key]
+
+    def __len__(self) -> int:
+        return len(self._layer())
+
+    def __bool__(self) -> bool:
+        return bool(self._layer())
 
 
 def _replay(

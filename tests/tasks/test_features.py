@@ -63,6 +63,19 @@ class Modulated(Net):
         return super().forward(x * (1 + self.head.bias[0].detach()))
 
 
+class Stepwise(nn.Module):
+    def __init__(self, container):
+        super().__init__()
+        self.blocks = container([nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 6, 5, 5)])
+        self.head = nn.Linear(24, 3)
+        self.blocks.requires_grad_(False)
+
+    def forward(self, x):
+        for block in self.blocks[:2]:
+            x = block(x)
+        return self.head(self.blocks[len(self.blocks) - 1](x).flatten(1))
+
+
 class Centred(nn.Module):
     def forward(self, x):
         return x - x.mean(0)
@@ -135,9 +148,12 @@ def kept(task):
         (lambda: Net(nn.Dropout(1e-9)), [(8, 10, 10)]),
         (lambda: Net(Centred()), [(8, 10, 10)]),
         (lambda: Net(InTrainingOnly()), [(8, 10, 10)]),
+        (lambda: Stepwise(nn.ModuleList), [(6, 2, 2)]),
+        (lambda: Stepwise(lambda blocks: nn.Sequential(*blocks)), [(6, 2, 2)]),
         (Modulated, None),
         (lambda: Net().requires_grad_(), None),
         (lambda: models.mlp((1, 12, 12), 3), None),
+        (lambda: models.lenet((1, 12, 12), 3), None),
     ],
 )
 def test_the_front_ends_where_training_chance_or_the_batch_comes_in(model, shapes):
