@@ -1,7 +1,8 @@
 """Supervised learning: each vehicle trains the task's model on its own examples."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -113,6 +114,14 @@ class Supervised(Workload):
 
     def _front_skipped(self, is_wanted: bool = True) -> AbstractContextManager[None]:
         return self.features.front.skipped() if self.features and is_wanted else nullcontext()
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[Examples]:
+        """Yield the test set, on which a Trainer then steps as quickly as on a vehicle's data."""
+        store, test = self.features if self._trains_on_features else None, self.task.test
+        self.task.start_training()
+        with self._front_skipped(self._trains_on_features):
+            yield store.of(TEST, test) if store else test
 
     def _relative_cost(self) -> float:
         """Return what a record costs in a step, in samples of LeNet.

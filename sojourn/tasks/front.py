@@ -167,7 +167,7 @@ class _StandIn(nn.Module):
 
     # A model may step through a container of layers without calling it.
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._layer())
+        yield from self._layer()
 
     def __getitem__(self, key: Any) -> Any:
         return self._layer()[key]

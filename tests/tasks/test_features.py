@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from sojourn import Task, simulate
 from sojourn.client.supervised import Supervised
+from sojourn.client.training import Trainer
 from sojourn.config import settings
 from sojourn.simulation.backends import broadcast
 from sojourn.tasks import cost, features, front, given, models
@@ -270,6 +271,14 @@ def test_collected_records_may_expire_and_share_slots(monkeypatch, repeatable, s
             rows = random.permutation(70)[:20]
             (drawn,) = store.of(0, data, repeatable).batch(rows)[0].features
             torch.testing.assert_close(drawn, expected[data.rows[rows]])
+
+
+def test_steps_that_are_only_timed_skip_the_front_too():
+    workload = load(task_of(Net))
+    seen.zero_()
+    with workload.rehearsal() as test:
+        Trainer(workload, test, 9, np.random.default_rng(0)).train()
+    assert seen == 60
 
 
 def test_a_worker_that_inherits_nothing_computes_its_own():
