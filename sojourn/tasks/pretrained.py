@@ -21,6 +21,8 @@ FOLDER, HUB, OWNER = "local-dir:", "hf-hub:", "timm/"  # as timm and its hub spe
 FILES = ("config.json", "model.safetensors")
 MIN_SIDE = 64  # most backbones shrink an image 32-fold, and need some of it left
 FEATURE_NORM = 16.0  # suits the default learning rates and clip, whatever the backbone
+# At the head's learning rate, a backbone or its adapters would forget what they know.
+ADAPTER_GAIN, BACKBONE_PACE = 0.01, 0.01
 
 Pixels = tuple[float, float] | None  # mean and deviation, on a scale from 0 to 1
 
@@ -118,7 +120,7 @@ def _build(
         OrderedDict(
             images=_AsInPretraining(backbone.pretrained_cfg, shape, pixels),
             backbone=backbone,
-            scale=_ToFixedNorm(),
+            scale=_ToFixedNorm(BACKBONE_PACE if train_all else 1.0),
         )
     ).eval()
     with torch.no_grad():
@@ -147,7 +149,7 @@ def _add_adapters(backbone: Any, rank: int) -> None:
         )
     # peft would take a list of names as endings, and so match other layers too.
     exactly = "|".join(layers).replace(".", r"\.")
-    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=exactly)
+    config = peft.LoraConfig(r=rank, lora_alpha=ADAPTER_GAIN * rank, target_modules=exactly)
     peft.inject_adapter_in_model(config, backbone)
 
 
@@ -176,7 +178,15 @@ class _AsInPretraining(nn.Module):
 
 
 class _ToFixedNorm(nn.Module):
-    """Centres each image's features and fixes their norm, so one rate suits every backbone."""
+    """Centres each image's features and fixes their norm, so one rate suits every backbone.
+
+    pace: the share of the gradient that passes back through.
+    """
+
+    def __init__(self, pace: float) -> None:
+        super().__init__()
+        self.pace = pace
 
     def forward(self, features: Tensor) -> Tensor:
+        features = features.detach().lerp(features, self.pace)
         return FEATURE_NORM * functional.normalize(features - features.mean(dim=1, keepdim=True))

@@ -91,6 +91,14 @@ def test_adapters_and_whole_backbones_start_as_pretrained_and_clip_in_batches(fi
     assert choose_method(model, cross_entropy, images, torch.arange(4) % 3).batched
 
 
+def test_a_whole_backbone_learns_more_slowly_than_its_head(saved):
+    features, slopes = torch.randn(2, 8, requires_grad=True), []
+    for finetune in ("head", "all"):
+        scale = build(f"local-dir:{saved[1]}", finetune=finetune).features.scale
+        slopes += torch.autograd.grad(scale(features)[:, 0].sum(), features)
+    assert torch.allclose(slopes[1], pretrained.BACKBONE_PACE * slopes[0])
+
+
 def test_what_is_wrong_is_named(saved, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"Did you mean timm/resnet18\.a1_in1k"):
         build("resnet18.a1_in1kk")
