@@ -36,7 +36,8 @@ def visit():
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     lossy = {"traffic.source": "highway", "strategy.name": "fedavg", "scheduler.name": "random"}
-    private = {"privacy.enabled": True, "fleet.sample-ms": 300, "rounds": 4, "evaluate-every": 1}
+    private = {"privacy.enabled": True, "fleet.step-ms": 4000, "rounds": 4, "evaluate-every": 1}
+    lossy |= {"radio.bandwidth-mhz": 0.2}  # so that an upload is wider than a pixel
     return run(
         tmp_path_factory.mktemp("runs") / HOSTILE, lossy | private, report=True, tensorboard=True
     ).folder

@@ -42,7 +42,7 @@ def test_the_run_ends_when_the_budget_is_spent(tmp_path):
 def test_a_lost_update_still_costs_budget(tmp_path):
     lossy = {"traffic.source": "highway", "strategy.name": "fedavg", "scheduler.name": "random"}
     slow = {
-        "fleet.sample-ms": 450,
+        "fleet.step-ms": 5000,
         "privacy.turns": 1,
         "rounds": 4,
         "secure-aggregation.enabled": False,

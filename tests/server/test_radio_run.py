@@ -94,6 +94,7 @@ def test_a_fleet_uploads_over_noma(tmp_path, policy):
     for name, radio in (("ofdma", {}), ("noma", {"radio.policy": policy})):
         config = QUICK | radio | {"traffic.source": "parked", "radio.access": name, "rounds": 1}
         config |= {"round.vehicles": 1, "radio.fading": False, "task.model": "linear"}
+        config |= {"radio.preset": "ideal"}  # a bounded rate is at its cap with either power
         assert simulate(config | {"out": tmp_path / name}).delivered == 1
         (row,) = table(tmp_path / name / "attempts.csv")
         uploads_s.append(float(row["end_s"]) - float(row["upload_s"]))
