@@ -47,17 +47,17 @@ class TaskSettings(Section):
     """The task `emnist` uses this split: `balanced`, `byclass`, `bymerge`, `letters`, `digits` or
     `mnist`."""
     image_size: int = Field(default=32, ge=1, le=512)
-    """The images of a folder are scaled to squares with this many pixels a side."""
+    """The images of a folder, and of `signs`, are scaled to squares with this many pixels a side."""
     targets: Annotated[Literal["classes", "numbers"] | None, AnyCase] = None
     """The targets of a `.npz` file are `classes` to tell apart, or `numbers` to predict. Auto
     judges by their values, and stops if they could be either."""
     standardise: bool = True
     """If true, the features and the numeric targets of a `.npz` file are scaled by the mean and
-    deviation of its public rows."""
-    model: Annotated[str | None, AnyCase] = None
-    """The model is `lenet`, `cnn`, `resnet18`, `gabor`, `mlp`, `linear`, or a pretrained one such
-    as `timm/resnet18.a1_in1k`. Auto [suits the task](tasks.md#models). The radio task takes `sac`
-    or `drqn`."""
+    deviation of its public rows. If false, a file or a folder is taken as it is stored."""
+    model: Annotated[str | None, NameInAnyCase] = None
+    """The model is `lenet`, `cnn`, `resnet18`, `gabor`, `hog`, `mlp`, `linear`, or a
+    [pretrained](pretrained.md) one such as `timm/resnet18.a1_in1k`. Auto
+    [suits the task](tasks.md#models). The radio task takes `sac` or `drqn`."""
     finetune: Annotated[Literal["head", "lora", "all"], AnyCase] = "head"
     """Of a pretrained model, only a new `head` is trained, or low-rank adapters too (`lora`), or
     `all` weights."""
@@ -72,8 +72,12 @@ class TaskSettings(Section):
     history_s: float = Field(default=600.0, gt=0, le=86_400)
     """Where data is collected on the road, the mean vehicle has driven for this many seconds before
     round 1. At most half of the traffic is used for that."""
+    retention_s: float = Field(default=1800.0, ge=10)
+    """Of the records that a vehicle collects after round 1 has begun, it keeps those of its last
+    this many seconds of driving."""
     validation: float = Field(default=0.05, ge=0, lt=1)
-    """The server keeps this share of the training data as validation data."""
+    """The server keeps this share of the training data as validation data, unless the data has its
+    own."""
 
 
 class FleetSettings(Section):

@@ -7,7 +7,7 @@ from sojourn.config.keys import Config
 from sojourn.config.registry import BUILT_IN
 from sojourn.errors import InputError
 
-RADIO_TASK = "radio"
+RADIO_TASK, MOTION_TASK = "radio", "motion"
 DATA_SETS = tuple(BUILT_IN["task.name"])
 NAMED_TRAFFIC = ("grid", "highway", "parked")
 
@@ -69,8 +69,8 @@ def recipe(config: Config) -> str:
 
 def noise_is_secret(config: Config) -> bool:
     """Say whether a simulation draws its privacy noise from the system, and not from the seed."""
-    # The radio task's data is its traffic.
     name, source = config.task.name, config.traffic.source
-    is_public = source in NAMED_TRAFFIC if name == RADIO_TASK else name in DATA_SETS
+    is_traffic = name in (RADIO_TASK, MOTION_TASK)  # their data is the traffic itself
+    is_public = source in NAMED_TRAFFIC if is_traffic else name in DATA_SETS
     seeded = is_public if config.privacy.seeded is None else config.privacy.seeded
     return config.privacy.enabled and not seeded

@@ -135,9 +135,13 @@ def _migrated(values: dict[str, Any], stored_format: int) -> dict[str, Any]:
         earlier["privacy.seeded"] = True
     if stored_format <= 3:
         earlier |= IDEAL_WORLD | {"traffic.classes": "all"}
-        if str(values.get("task.name", "")).lower().endswith(".npz"):
+        if (task := str(values.get("task.name", ""))) and _is_file(task):
             earlier["task.standardise"] = False
     return values | {key: value for key, value in earlier.items() if values.get(key, AUTO) == AUTO}
+
+
+def _is_file(task: str) -> bool:
+    return not (task.lower() in (*NAMED_TASKS, AUTO) or is_reference(task))
 
 
 def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:
@@ -233,6 +237,9 @@ def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
             anchored[key] = text.lower()
         elif not (text.startswith(TRACI_SCHEME) or (key == "task.name" and is_reference(text))):
             anchored[key] = str((folder / Path(text).expanduser()).resolve())
+    source, _, place = str(values.get("task.model", "")).partition(":")
+    if source == "local-dir":
+        anchored["task.model"] = f"{source}:{(folder / Path(place).expanduser()).resolve()}"
     return anchor_code(anchored, folder)
 
 

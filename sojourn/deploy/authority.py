@@ -13,6 +13,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 
 from sojourn.config import Config, registry, settings
 from sojourn.config.plugins import is_reference
+from sojourn.config.recipes import MOTION_TASK
 from sojourn.deploy import certificates, compose, hosts, terms
 from sojourn.deploy.beacons import Role
 from sojourn.deploy.documents import (
@@ -39,7 +40,6 @@ from sojourn.simulation.traffic.sources import identify, open_traffic
 from sojourn.storage.files import write_atomically
 from sojourn.tasks.collection import Collection
 from sojourn.tasks.drives import History
-from sojourn.tasks.factory import MOTION_TASK
 from sojourn.tasks.factory import load as load_task
 
 DEFAULT_PORT, FIRST_HELPER = 9443, 1_000_000
@@ -258,6 +258,7 @@ def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
     terms.check_private(config)
     cohort = max(min(vehicles, config.round.vehicles), config.secure_aggregation.min_cohort)
     values: dict[str, Any] = {
+        "radio.preset": "cellular",  # how real vehicles reach a server
         "radio.overhead-s": OVERHEAD_S,
         "round.vehicles": cohort,
         "privacy.turns": fair_updates(config.rounds, cohort, max(vehicles, cohort)),

@@ -18,6 +18,7 @@ from sojourn.client.supervised import Supervised
 from sojourn.client.training import Trainer, prepare_process
 from sojourn.client.workload import COLLECTED
 from sojourn.config import settings
+from sojourn.config.recipes import MOTION_TASK
 from sojourn.deploy.beacons import Fix, Status
 from sojourn.deploy.documents import TrainerSettings
 from sojourn.deploy.drives import HISTORY, LOG, DriveLog, read_history
@@ -31,7 +32,6 @@ from sojourn.privacy.vault import MemoryVault, Vault
 from sojourn.protocol.fleet import Assignment, amend
 from sojourn.protocol.masked_round import A_RUN_MAY_SET
 from sojourn.tasks.drives import Drive
-from sojourn.tasks.factory import MOTION_TASK
 from sojourn.tasks.partition import evenness
 from sojourn.tasks.task import CPU, Examples
 

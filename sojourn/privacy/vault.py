@@ -60,7 +60,9 @@ class FileVault:
     def transaction(self) -> Iterator[Entries]:
         address = f"{self.path.as_uri()}?mode=rw"
         try:
-            database = sqlite3.connect(address, LOCK_TIMEOUT_S, isolation_level=None, uri=True)
+            database = sqlite3.connect(
+                address, timeout=LOCK_TIMEOUT_S, isolation_level=None, uri=True
+            )
             with contextlib.closing(database):
                 database.execute("PRAGMA synchronous = EXTRA")  # a power cut must refund nothing
                 database.execute("BEGIN IMMEDIATE")

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from sojourn.numerics import Floats, Ints
 from sojourn.protocol import records
 from sojourn.radio.channel import Cells
+from sojourn.radio.modem import IDEAL, Modem
 from sojourn.storage.state import State
 
 UNLIMITED_STEPS = 2**31 - 1
@@ -186,6 +187,7 @@ class Fleet(Clock):
     cells: Cells
     band_hz: float
     overhead_s: float
+    modem: Modem = IDEAL
 
     @property
     @abstractmethod

@@ -152,7 +152,8 @@ class ClientSelector:
             mean_attempts=request.dispatched / max(fleet.size, 1),
             arrivals_per_s=self.tracks.arrivals_per_s,
             measure=lambda: fleet.uplinks(vehicles),
-        )
+            modem=fleet.modem,
+        ).on_present_links()
 
     def state_dict(self) -> State:
         return {

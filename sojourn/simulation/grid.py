@@ -19,6 +19,7 @@ from sojourn.errors import RunFailedError
 from sojourn.numerics import Floats, Ints
 from sojourn.protocol import masked_round, records
 from sojourn.protocol.fleet import (
+    UNLIMITED_STEPS,
     Assignment,
     Beacons,
     Ending,
@@ -110,7 +111,7 @@ class MobileGrid(LocalGrid, Fleet):
         self._timeline = Timeline(self._road, config.radio, channel)
         self.hardware = Hardware.draw(config, self.size, channel, edge_m)
         self.band_hz, self.overhead_s = self._timeline.band_hz, config.radio.overhead_s
-        self.beacon_s = traffic.step_s
+        self.beacon_s, self.modem = traffic.step_s, self.hardware.modem
         self._streets = traffic.streets
         self._serial = 0
         self._work: dict[str, Work] = {}  # of the messages under way
@@ -229,6 +230,8 @@ class MobileGrid(LocalGrid, Fleet):
     def statuses(self) -> VehicleStatus:
         rows, _, position_m, velocity_mps = self._road.beacons(self.now())
         backend, hardware = self._backend, self.hardware
+        # Another app's node has 0 examples until it says how many, and unknown steps until then.
+        idle = (backend.examples[rows] == 0) & (backend.full_steps[rows] < UNLIMITED_STEPS)
         return VehicleStatus(
             node_id=backend.node_ids[rows],
             position_m=position_m,
@@ -237,7 +240,7 @@ class MobileGrid(LocalGrid, Fleet):
             prepare_s=backend.prepare_samples * hardware.sample_s[rows],
             examples=backend.examples[rows],
             full_steps=backend.full_steps[rows],
-            steps_left=np.where(backend.examples[rows] > 0, backend.steps_left[rows], 0),
+            steps_left=np.where(idle, 0, backend.steps_left[rows]),
             quality=backend.quality[rows],
             bandwidth_hz=hardware.bandwidth_hz[rows],
             download_bps=hardware.download_bps[rows],

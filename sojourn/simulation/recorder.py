@@ -36,7 +36,7 @@ from sojourn.storage.files import write_atomically
 # The beginnings of the keys that a MobileGrid reads. All else is up to the app.
 ROAD_KEYS = (
     *("seed", "until-s", "out", "report", "tensorboard", "traffic.", "roadside.", "radio."),
-    *("fleet.size", "fleet.sample-", "fleet.compute-w", "fleet.assumed-examples"),
+    *("fleet.size", "fleet.sample-", "fleet.step-ms", "fleet.compute-w", "fleet.assumed-examples"),
     *("train.epochs", "train.batch-size"),
 )
 _SCORE_NAMES = {

@@ -20,7 +20,6 @@ from sojourn.tasks.streets import Streets
 from sojourn.tasks.task import BuiltInTask, Examples, Task, as_examples, join, record_digests
 
 MAP_CELL_M = 20.0
-RETENTION_S = 1800.0
 
 
 class Collection:
@@ -60,7 +59,7 @@ class Collection:
         self.task = replace(task, vehicles=vehicles, test=test, validation=validation)
         # Each drive's records, with how long their vehicle had driven by its end.
         self._added: list[list[tuple[float, Examples]]] = [[] for _ in parts]
-        self.retention_s = RETENTION_S
+        self.retention_s = config.task.retention_s
         self.driven_s: Floats = np.zeros(len(parts))  # since round 1 began
         self.counts: Ints = np.zeros(len(parts), np.int64)  # of the added records that are kept
 

@@ -19,12 +19,10 @@ from sojourn.tasks.prepared import blamed
 from sojourn.tasks.streets import DISTRICTS, Streets
 from sojourn.tasks.task import BuiltInTask, Rows, Task
 
-MOTION_TASK = "motion"
-
 
 def load(config: Config, history: ReadHistory = no_history) -> Task:
     name = config.task.name
-    if name == MOTION_TASK:
+    if name == recipes.MOTION_TASK:
         return registry.resolve("task.name", name)(config, history())  # type: ignore[no-any-return]
     if name in recipes.DATA_SETS:
         return federate(registry.resolve("task.name", name)(config.task), config, history)

@@ -70,6 +70,8 @@ def test_a_runs_page_shows_it_all_and_replays(folder, visit):
     assert colours_of(page, "map") & {"56b4e9", "0072b2"} == {"56b4e9"}  # all are downloading
     page.click("#play")
     page.wait_for_function("() => document.getElementById('time').valueAsNumber > 1")
+    page.click("#play")
+    page.evaluate("show(attempts[0].phases[1][1] + 0.001)")  # as it begins to train
     assert {"0072b2", "aab2bd", "cfd5dd"} <= colours_of(page, "map")
 
 

@@ -15,6 +15,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from sojourn import Task, simulate
 from sojourn.config import settings
+from sojourn.config.recipes import noise_is_secret
 from sojourn.errors import InputError
 from sojourn.simulation.drives import Past
 from sojourn.tasks.collection import Collection
@@ -240,6 +241,11 @@ def test_motion_beats_constant_velocity_and_the_report_shows_where_it_learned(tm
     assert summary.metrics["ade_m"] < summary.metrics["fde_m"]
     assert summary.metrics["fde_m"] < 0.85 * summary.metrics["constant_velocity_fde_m"]
     assert "Where the data was collected" in (tmp_path / "report.html").read_text()
+
+
+def test_motion_on_a_users_trace_has_secret_noise():
+    assert not noise_is_secret(settings.load({"task.name": "motion"}))
+    assert noise_is_secret(settings.load({"task.name": "motion", "traffic.source": "taxis.csv"}))
 
 
 def test_a_data_set_on_the_road_is_learned(tmp_path):
