@@ -244,7 +244,8 @@ def digest_tensors(tensors: Iterable[Tensor]) -> bytes:
     for tensor in tensors:
         state.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
         values = tensor.detach().to_dense().cpu().resolve_conj().contiguous()
-        state.update(values.reshape(-1).view(torch.uint8).numpy().data)
+        flat = values.as_strided([values.numel()], [1])  # with one value or none, any stride passes
+        state.update(flat.view(torch.uint8).numpy().data)
     return state.digest()
 
 

@@ -115,7 +115,7 @@ def test_a_failing_vehicle_costs_only_its_own_update(tmp_path, fault):
     [
         ({"inputs": 3}, "does not fit the data of vehicle 0"),
         ({"first": "(x, y), (x[:, :1], y)"}, "does not fit the data of vehicle 1"),
-        ({"first": "(x[:0], y[:0])"}, "vehicle 0 cannot be used"),
+        ({"first": "(x[:0], y[:1])"}, "vehicle 0 cannot be used"),
         ({"first": "undefined"}, "cannot import.*NameError"),
     ],
 )

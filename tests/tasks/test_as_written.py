@@ -323,7 +323,7 @@ def test_a_vehicle_with_no_record_that_fits_is_still_refused(load):
 
 
 @both_ways
-@pytest.mark.parametrize("nothing", [[], (X[:0], Y[:0])])
+@pytest.mark.parametrize("nothing", [[], (X[:0], Y[:0]), (X.numpy()[:0], [])])
 def test_a_vehicle_without_records_is_passed_over(tmp_path, monkeypatch, private, nothing):
     task = task_of(vehicles=[nothing, *[(X[::20], Y[::20])] * 6])
     monkeypatch.setattr(factory, "load", lambda *_: task)
