@@ -116,12 +116,21 @@ class Supervised(Workload):
         return self.features.front.skipped() if self.features and is_wanted else nullcontext()
 
     @contextmanager
-    def rehearsal(self) -> Iterator[Examples]:
-        """Yield the test set, on which a Trainer then steps as quickly as on a vehicle's data."""
-        store, test = self.features if self._trains_on_features else None, self.task.test
+    def rehearsal(self, on_validation: bool = False) -> Iterator[Examples]:
+        """Yield public data, on which a Trainer then steps as quickly as on a vehicle's own."""
+        store = self.features if self._trains_on_features else None
+        key, data = self._public(on_validation)
         self.task.start_training()
         with self._front_skipped(self._trains_on_features):
-            yield store.of(TEST, test) if store else test
+            yield store.of(key, data) if store else data
+
+    def _public(self, on_validation: bool) -> tuple[str, Examples]:
+        task = self.task
+        return (
+            (VALIDATION, task.validation)
+            if on_validation and task.validation
+            else (TEST, task.test)
+        )
 
     def _relative_cost(self) -> float:
         """Return what a record costs in a step, in samples of LeNet.
@@ -194,7 +203,7 @@ class Supervised(Workload):
     def data_of(self, context: Context) -> Examples:
         """Return a vehicle's records, with those that it has collected since round 1."""
         data = self.data[int(context.node_config["partition-id"])]
-        if self.collection and is_simulated(context) and COLLECTED in context.state:
+        if self.collection and COLLECTED in context.state:
             added = self.collection.unpack(context.state[COLLECTED]["records"])  # type: ignore[arg-type]
             return join([data, added]) if data else added
         return data
@@ -225,9 +234,7 @@ class Supervised(Workload):
         )
 
     def evaluate(self, on_validation: bool) -> dict[str, float]:
-        if on_validation and self.task.validation:
-            return self._scores(VALIDATION, self.task.validation)
-        return self._scores(TEST, self.task.test)
+        return self._scores(*self._public(on_validation))
 
     def _scores(self, key: str, data: Examples) -> dict[str, float]:
         self.model.eval()

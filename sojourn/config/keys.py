@@ -47,7 +47,7 @@ class TaskSettings(Section):
     """The task `emnist` uses this split: `balanced`, `byclass`, `bymerge`, `letters`, `digits` or
     `mnist`."""
     image_size: int = Field(default=32, ge=1, le=512)
-    """The images of a folder, and of `signs`, are scaled to squares with this many pixels a side."""
+    """The images of a folder, and of `signs`, are scaled to squares of this many pixels a side."""
     targets: Annotated[Literal["classes", "numbers"] | None, AnyCase] = None
     """The targets of a `.npz` file are `classes` to tell apart, or `numbers` to predict. Auto
     judges by their values, and stops if they could be either."""
@@ -287,6 +287,11 @@ class TrainSettings(Section):
     """A batch has at most this many examples. An epoch is cut into batches of even size."""
     learning_rate: float = Field(default=0.05, gt=0)
     """Local SGD uses this learning rate. In the radio task, Adam does."""
+    search: bool = False
+    """If true, a [short search](training.md) on public data replaces `train.learning-rate`, and a
+    run that diverges goes back and lowers it. Setting the rate turns this off."""
+    decay: bool = False
+    """If true, the learning rate falls linearly towards 0 in the second half of the run."""
     momentum: float = Field(default=0.5, ge=0, lt=1)
     """Local SGD uses this momentum."""
     count_seen: bool = False
@@ -317,7 +322,7 @@ class StrategySettings(Section):
     `fadas`, `port`, or your own as `module:Class`."""
     recipe: Annotated[Literal["tuned", "paper"] | None, AnyCase] = None
     """This chooses a set of [defaults](#defaults-that-depend-on-others) for any strategy: `tuned`
-    or `paper`. Auto is `tuned` on a built-in data set, and `paper` otherwise."""
+    or `paper`. Auto is `tuned`."""
     options: str = ""
     """These further arguments go to the strategy's constructor, as in `eta=0.01, tau=1e-3`."""
     amplification: Annotated[Literal["scheduled", "none", "sqrt", "full"], AnyCase] = "scheduled"

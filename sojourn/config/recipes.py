@@ -9,6 +9,7 @@ from sojourn.errors import InputError
 
 RADIO_TASK, MOTION_TASK = "radio", "motion"
 DATA_SETS = tuple(BUILT_IN["task.name"])
+RATE = "train.learning-rate"
 NAMED_TRAFFIC = ("grid", "highway", "parked")
 
 TUNED: dict[str, Any] = {
@@ -17,6 +18,8 @@ TUNED: dict[str, Any] = {
     "round.growth": "constant",
     "train.batch-size": 16,
     "train.learning-rate": 0.06,
+    "train.search": True,
+    "train.decay": True,
     "train.momentum": 0.7,
     "train.count-seen": True,
     "train.logit-adjustment": 1.0,
@@ -26,6 +29,8 @@ TUNED: dict[str, Any] = {
 TUNED_PRIVATE: dict[str, Any] = {
     "round.growth": "constant",
     "train.learning-rate": 0.1,
+    "train.search": True,
+    "train.decay": True,
     "strategy.amplification": "none",
     "strategy.server-momentum": 0.5,
 }
@@ -59,12 +64,15 @@ def implied(config: Config) -> dict[str, Any]:
     radio = radios.implied(config, config.radio.preset)
     if recipe(config) == "paper":
         return radio
-    return radio | (TUNED_PRIVATE if config.privacy.enabled else TUNED)
+    tuned = TUNED_PRIVATE if config.privacy.enabled else TUNED
+    if config.client.trainer:  # it may step in any way, and read the rate from the settings
+        tuned = tuned | {"train.search": False, "train.decay": False}
+    return radio | tuned | ({"train.search": False} if config.is_given(RATE) else {})
 
 
 def recipe(config: Config) -> str:
-    """Return the recipe in force. Nothing was tuned on users' tasks, so they get `paper`."""
-    return config.strategy.recipe or ("tuned" if config.task.name in DATA_SETS else "paper")
+    """Return the recipe in force."""
+    return config.strategy.recipe or ("paper" if config.task.name == RADIO_TASK else "tuned")
 
 
 def noise_is_secret(config: Config) -> bool:

@@ -62,6 +62,8 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
     changes = flatten(overrides or {})
     if radios.PRESET in values and changes.get(radios.PRESET) not in (None, values[radios.PRESET]):
         values = radios.without_preset(values, load(values))
+    if changes.get(recipes.RATE) not in (AUTO, None):
+        values.pop("train.search", None)  # which a stored run spells out
     values |= changes
     for key in values:
         if key not in FIELDS:
@@ -135,13 +137,11 @@ def _migrated(values: dict[str, Any], stored_format: int) -> dict[str, Any]:
         earlier["privacy.seeded"] = True
     if stored_format <= 3:
         earlier |= IDEAL_WORLD | {"traffic.classes": "all"}
-        if (task := str(values.get("task.name", ""))) and _is_file(task):
-            earlier["task.standardise"] = False
+        earlier |= {"train.search": False, "train.decay": False}
+        if (task := str(values.get("task.name", AUTO))).lower() not in (*NAMED_TASKS, AUTO):
+            earlier["strategy.recipe"] = "paper"
+            earlier |= {} if is_reference(task) else {"task.standardise": False}
     return values | {key: value for key, value in earlier.items() if values.get(key, AUTO) == AUTO}
-
-
-def _is_file(task: str) -> bool:
-    return not (task.lower() in (*NAMED_TASKS, AUTO) or is_reference(task))
 
 
 def parse_pairs(pairs: Iterable[str]) -> dict[str, str]:

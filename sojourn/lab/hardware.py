@@ -23,7 +23,7 @@ from sojourn.numerics import Floats, Ints
 from sojourn.privacy.ledger import Ledger
 from sojourn.privacy.vault import MemoryVault
 from sojourn.tasks.drives import History
-from sojourn.tasks.task import CPU, Examples
+from sojourn.tasks.task import Examples
 
 Clock = Callable[[], float]
 
@@ -56,7 +56,9 @@ def measure(config: Config, clock: Clock = time.perf_counter) -> Measurement:
     prepare_process(workload.device, config.seed)
 
     def timed(private: bool) -> tuple[Floats, float, float]:
-        times_ms = np.array([_step_ms(workload, size, private, clock) for size in sizes.tolist()])
+        with workload.rehearsal() as test:
+            step_ms = partial(_step_ms, workload, test, private=private, clock=clock)
+            times_ms = np.array([*map(step_ms, sizes.tolist())])
         return times_ms, *_line(sizes, times_ms, usual)
 
     measured_ms, step_ms, sample_ms = timed(config.privacy.enabled)
@@ -87,10 +89,15 @@ def _line(sizes: Ints, times_ms: Floats, usual: int) -> tuple[float, float]:
     return float(scale * step_ms), float(scale * sample_ms)
 
 
-def _step_ms(workload: Supervised, batch_size: int, private: bool, clock: Clock) -> float:
+def _step_ms(
+    workload: Supervised, test: Examples, batch_size: int, private: bool, clock: Clock
+) -> float:
     """Return a step's median time over a few updates, each long enough to hide its set-up."""
     batches = 1 if private else int(workload.epoch_steps(batch_size))  # that it is cut into
-    data, random = _Repeated(workload.task.test, batches * batch_size), np.random.default_rng(0)
+    data, random = (
+        test.subset(np.arange(batches * batch_size) % len(test)),
+        np.random.default_rng(0),
+    )
 
     def update_s(steps: int) -> float:
         trainer, ledger = Trainer(workload, data, steps, random), Ledger(MemoryVault())
@@ -113,17 +120,3 @@ def _step_ms(workload: Supervised, batch_size: int, private: bool, clock: Clock)
 
 def _rounded(value: float) -> float:
     return float(f"{value:.4g}")
-
-
-@dataclass(frozen=True)
-class _Repeated(Examples):
-    """Public data, cut or repeated to a size."""
-
-    public: Examples
-    size: int
-
-    def __len__(self) -> int:
-        return self.size
-
-    def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.public.batch(rows % len(self.public), device)

@@ -76,7 +76,12 @@ def check(config: Config) -> None:
 
 
 def protect(
-    strategy: Rule, workload: Workload, config: Config, roster: Roster | None, headroom: int
+    strategy: Rule,
+    workload: Workload,
+    config: Config,
+    roster: Roster | None,
+    headroom: int,
+    learning_rate: float,
 ) -> RoundStrategy:
     model, budget = workload.model, workload.budget
     saved = model.state_dict()
@@ -93,12 +98,13 @@ def protect(
     update_range, width = UPDATE_RANGE, Width()
     if budget:  # asking for an update again would cost budget, so the range is worked out ahead
         work = int(workload.full_steps.max()) / (1 - config.train.momentum)
-        rate = 1.0 if config.task.name == RADIO_TASK else config.train.learning_rate
+        rate = 1.0 if config.task.name == RADIO_TASK else learning_rate
         reach = 2 * rate * work * config.privacy.clip  # a sampled batch may be twice its mean
         fitted = min(max(UPDATE_RANGE, reach), 16 * reach)
         update_range = max(fitted, work / COUNTER_SCALE)  # FedNova's work shares the range
         width = Width(low_words=int(update_range > 16 * fitted))
-        update_range += 6 * workload.noise_deviation(budget, strategy.weighting().by == "examples")
+        deviation = workload.noise_deviation(budget, strategy.weighting().by == "examples")
+        update_range += 6 * deviation * (learning_rate / config.train.learning_rate)
     largest = headroom * int(workload.examples.max())
     return strategies.SecureAggregation(
         strategy, roster, max_weight=largest, update_range=update_range, width=width

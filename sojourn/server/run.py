@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib.util
+import logging
 import math
 import time
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
@@ -42,6 +44,7 @@ from sojourn.server.folder import (
 )
 from sojourn.server.interruption import deferred_interrupt
 from sojourn.server.journal import Journal
+from sojourn.server.learning_rate import LearningRate
 from sojourn.server.summary import Summary
 from sojourn.server.unused_settings import NO_CHANGES, Changes
 from sojourn.storage import weight_files
@@ -52,6 +55,9 @@ TIMEOUT_S = 3600.0  # for an asynchronous buffer to fill
 NOT_FINITE = "NaN or infinity"  # in the reason for which an update was left out
 MAX_LOSS_GROWTH = 100.0
 MAX_EXCESS_UPDATES = 10
+
+notices = logging.getLogger("flwr.sojourn.notices")  # heard even where Flower's progress is not
+notices.setLevel(logging.INFO)
 
 OnRound = Callable[[Mapping[str, Any]], None]
 
@@ -88,9 +94,6 @@ class Run(ABC):
         self._world = factory.with_deadline(world, self.workload)
         self._deadline_s = factory.deadline_s(self._world)
         self._rule = factory.build_strategy(self._world)
-        self._strategy = factory.protect(
-            self._rule, self.workload, self._world, roster, self.WEIGHT_HEADROOM
-        )
         self._unused = unused_settings.find(config, self.workload, self._rule)
         self.digests = provenance.digests(config, self.workload, self._traffic_digest())
         if self._resumes:
@@ -108,6 +111,14 @@ class Run(ABC):
             )
         if stopping.patience:
             self._early_stopping = EarlyStopping(stopping.patience, stopping.min_improvement)
+        self._rate = LearningRate(self.workload)
+        if self._resumes and self._rate.is_searched and saved.is_file():
+            checkpoint.restore(saved, lambda state: self._rate.load_state_dict(state["rate"]))
+        elif not (self._resumes and Summary.of_finished(Path(config.out))):
+            self._rate.search()
+        self._strategy = factory.protect(
+            self._rule, self.workload, self._world, roster, self.WEIGHT_HEADROOM, self._rate.rate
+        )
         self._arrays = to_arrays(self.workload.model)
         self._scores: dict[str, float] | None = None  # of the current arrays, once tested
         self._rounds, self._last_failure = 0, ""
@@ -117,10 +128,16 @@ class Run(ABC):
         for replaced, count in Counter(self.workload.converted).items():
             log.warning("For DP-SGD, replaced the model's %s (%d layers).", replaced, count)
         for notice in self.workload.notices:
-            log.warning("%s", notice)
+            notices.info("%s", notice)
+        if self._rate.is_searched:
+            data = "validation" if self.workload.has_validation else "test"
+            notices.info(
+                "A search on the %s data chose the learning rate %g.", data, self._rate.rate
+            )
         keep_freed_memory()
         self._first_scores = self._test()
         self._divergence, self._diverged_by = Divergence(self._first_scores["loss"]), ""
+        self._rate.note_sound(self._arrays)
         with contextlib.ExitStack() as stack:
             stack.callback(forget_workload)
             if frozen := self.workload.frozen:  # the user may hold on to the model
@@ -190,6 +207,7 @@ class Run(ABC):
             "settings": provenance.bound_settings(self.config),
             "early_stopping": self._early_stopping and self._early_stopping.state_dict(),
             "divergence": self._divergence.state_dict(),
+            "rate": self._rate.state_dict(),
             "strategy": self._saved_strategy.state_dict(),
             "fleet": self._fleet.state_dict(),
             "journal": self._journal.state_dict(),
@@ -211,6 +229,8 @@ class Run(ABC):
             self._early_stopping.load_state_dict(state["early_stopping"])
         if state["divergence"]:
             self._divergence.load_state_dict(state["divergence"])
+        if self._rate.is_searched:
+            self._rate.load_state_dict(state["rate"])
         self._saved_strategy.load_state_dict(state["strategy"])
         self._fleet.load_state_dict(state["fleet"])
 
@@ -242,7 +262,8 @@ class Run(ABC):
         began_s = self._fleet.now()
         self._fit_deadline()
         with one_thread():
-            told = ConfigRecord(self._told)
+            progress = began_s / config.until_s if config.until_s else (number - 1) / config.rounds
+            told = ConfigRecord({**self._told, **self._rate.told(progress)})
             arrays, _ = strategy.train_round(number, self._arrays, told, self._fleet)
         if arrays is not None:
             self._arrays, self._scores = arrays, None
@@ -250,6 +271,10 @@ class Run(ABC):
         due = stop_reason or (config.evaluate_every and number % config.evaluate_every == 0)
         loss = self._test()["loss"] if due else None
         self._diverged_by = self._divergence.cause(dispatcher.finished, loss, bool(stop_reason))
+        if self._diverged_by and not stop_reason:
+            self._retreat()
+        elif loss is not None and loss <= self._first_scores["loss"]:
+            self._rate.note_sound(self._arrays)
         if stop_reason := "diverged" if self._diverged_by else stop_reason:
             strategy.finish()
         for attempt in dispatcher.finished:
@@ -266,6 +291,14 @@ class Run(ABC):
         }
         self._journal.add_round(row, dispatcher.finished)
         return row, stop_reason
+
+    def _retreat(self) -> None:
+        """Go on from the last sound model at a lower rate, if the rate was ours to choose."""
+        if sound := self._rate.retreat():
+            log.warning("Going back to a lower learning rate, since %s.", self._diverged_by)
+            self._arrays, self._scores = sound, None
+            self._divergence, self._diverged_by = Divergence(self._first_scores["loss"]), ""
+            self._rule.memory = {name: np.zeros_like(v) for name, v in self._rule.memory.items()}
 
     def _fit_deadline(self) -> None:
         """Give a masked round on a thin road the time for enough vehicles to come by."""
@@ -355,6 +388,7 @@ class Run(ABC):
             first_scores=dict(self._first_scores),
             applied=self._applied(),
             divergence=self._diverged_by,
+            learning_rate=self._rate.rate if self._rate.is_searched else None,
         )
         load_arrays(self.workload.model, self._arrays)
         model = weight_files.encode(self.workload.saved_state())

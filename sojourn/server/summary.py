@@ -47,6 +47,7 @@ class Summary:
     first_scores: dict[str, float | None] = field(default_factory=dict)  # of the untrained model
     applied: dict[str, float] = field(default_factory=dict)  # defaults that its rule overrides
     divergence: str = ""  # the evidence for it
+    learning_rate: float | None = None  # if a search chose it
 
     @classmethod
     def of_finished(cls, folder: Path) -> Self | None:

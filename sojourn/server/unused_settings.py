@@ -61,6 +61,7 @@ def _rules(config: Config, workload: Workload, strategy: Rule) -> Iterator[tuple
         yield from _task_rules(config, workload, strategy)
     else:
         keys = "train.batch-size train.momentum train.count-seen train.logit strategy.recipe"
+        keys += " train.search train.decay"
         yield "task.name", "the radio task learns as the `edge` settings say", keys
         keys = "task.path task.split task.image-size task.partition task.dirichlet task.validation"
         yield "task.name", "the radio task has no data set", keys
@@ -112,6 +113,9 @@ def _task_rules(
     if workload.task.optimizer and not config.client.trainer:
         # FedNova is told the momentum, so that it can weigh the steps.
         momentum = "" if isinstance(strategy, strategies.FedNova) else " train.momentum"
-        yield "task.name", "the task makes its own optimizer", f"train.learning-rate{momentum}"
+        keys = f"train.learning-rate train.search train.decay{momentum}"
+        yield "task.name", "the task makes its own optimizer", keys
+    elif config.train.search:
+        yield "train.search", "train.search chooses the rate", "train.learning-rate"
     if not workload.can_adjust_logits:
         yield "task.name", "it needs class labels and the default loss", "train.logit-adjustment"

@@ -32,7 +32,6 @@ from sojourn.tasks import calling, measures
 from sojourn.tasks.batches import Batch, Nest, Reader, moved, tensors_in
 from sojourn.tasks.frozen import Frozen, as_real, untrained, written
 from sojourn.tasks.measures import Accuracy
-from sojourn.tasks.measures import squared_error as squared_error
 from sojourn.tasks.task import (
     CPU,
     PROBED_RECORDS,
@@ -179,10 +178,12 @@ class PreparedTask:
         return self._count_labels(self.validation)
 
     @torch.no_grad()
-    def evaluate(self, data: Examples, device: torch.device) -> dict[str, float]:
+    def evaluate(
+        self, data: Examples, device: torch.device, only_loss: bool = False
+    ) -> dict[str, float]:
         """Return the loss and the metrics on the data."""
         self.move_measures(device)
-        named = {"loss": self._reported or self.loss, **self.metrics}
+        named = {"loss": self._reported or self.loss, **({} if only_loss else self.metrics)}
         batches = self._evaluation_batches(len(data))
         return measures.scores(self.model.eval(), named, data, batches, device)
 
