@@ -3,16 +3,19 @@
 import contextlib
 import shlex
 
+import numpy as np
 from flwr.serverapp import Grid
 
 from sojourn.client.supervised import Supervised
 from sojourn.client.workload import Workload
 from sojourn.config import Config
 from sojourn.config.recipes import RADIO_TASK
+from sojourn.errors import InputError
 from sojourn.numerics import Floats
 from sojourn.privacy.keys import Roster
 from sojourn.report.records import COLLECTED_MAP
 from sojourn.rounds.dispatch import log
+from sojourn.server.factory import LONGEST_S
 from sojourn.server.run import OnRound, Run
 from sojourn.server.summary import Summary
 from sojourn.simulation.backends.builtin import BuiltInBackend, Enrolment
@@ -21,6 +24,8 @@ from sojourn.simulation.grid import MobileGrid
 from sojourn.simulation.traffic import sources
 from sojourn.simulation.traffic.programs import SumoLostError
 from sojourn.storage.state import State
+
+BEST_SNR = 1e9  # 90 dB, more than any vehicle has beside a unit
 
 
 def load_workload(
@@ -68,7 +73,31 @@ class SimulatedRun(Run):
         )
         if self.workload.collection:
             grid.show_road(follow(self.config.seed, grid.beacon_s, self._backend.collect))
+        if not self._resumes:
+            self._check_that_an_update_fits(grid)
         return grid
+
+    def _check_that_an_update_fits(self, grid: MobileGrid) -> None:
+        """Raise if no vehicle could deliver in time, even alone and right beside a unit."""
+        workload, hardware, rule = self.workload, grid.hardware, self._rule
+        steps = workload.full_steps
+        if rule.keeps_partial_work:
+            steps = np.minimum(steps, self.config.scheduler.least_steps)
+        train_s = steps * workload.step_cost * hardware.sample_s
+        model_bytes = self._arrays.count_bytes()
+        best_bps = hardware.bandwidth_hz * hardware.modem.bits_per_hz(np.array(BEST_SNR))
+        upload_s = 8 * model_bytes * rule.upload_factor / best_bps
+        quickest = np.argmin(needed_s := 2 * grid.overhead_s + train_s + upload_s)
+        limit_s = (
+            self._deadline_s if self.config.round.deadline else max(self._deadline_s, LONGEST_S)
+        )
+        if needed_s[quickest] > limit_s:
+            raise InputError(
+                f"No vehicle could finish an update within the deadline of {limit_s:g} s. The "
+                f"quickest needs {needed_s[quickest]:.3g} s, of which {train_s[quickest]:.3g} s are "
+                f"training and {upload_s[quickest]:.3g} s the upload of {model_bytes / 1e6:.3g} MB. "
+                "Try a longer round.deadline, a smaller model or radio.preset=cellular."
+            )
 
     def _finish(self, stop_reason: str) -> Summary:
         if collection := self.workload.collection:

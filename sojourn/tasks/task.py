@@ -204,7 +204,7 @@ class Task:
 
     model: makes a new model.
     vehicles: each vehicle's data. The length is the fleet's size.
-    test: the data for reported scores, which decides nothing.
+    test: the data for reported scores. Without `validation`, the rate is searched on it too.
     validation: public data, which the server and DHM may decide on.
     loss: by default cross-entropy for class labels, and else the mean squared error.
     optimizer: makes an optimizer from the parameters. By default, SGD with the `train` settings.
