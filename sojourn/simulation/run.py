@@ -94,8 +94,8 @@ class SimulatedRun(Run):
         if needed_s[quickest] > limit_s:
             raise InputError(
                 f"No vehicle could finish an update within the deadline of {limit_s:g} s. The "
-                f"quickest needs {needed_s[quickest]:.3g} s, of which {train_s[quickest]:.3g} s are "
-                f"training and {upload_s[quickest]:.3g} s the upload of {model_bytes / 1e6:.3g} MB. "
+                f"quickest needs {needed_s[quickest]:.3g} s: {train_s[quickest]:.3g} s to train, "
+                f"and {upload_s[quickest]:.3g} s to upload {model_bytes / 1e6:.3g} MB. "
                 "Try a longer round.deadline, a smaller model or radio.preset=cellular."
             )
 

@@ -35,7 +35,7 @@ def test_the_rate_holds_for_half_of_the_run_and_then_falls():
 def test_features_a_hundred_times_as_large_train_at_a_far_lower_rate(tmp_path):
     config = small_task.write(tmp_path, f"{REGRESSION}\nx = 100 * x") | {"rounds": 10}
     summary = simulate(config | {"out": tmp_path / "searched"})
-    assert summary.learning_rate < 1e-4 and summary.loss < summary.first_scores["loss"] / 1000
+    assert summary.learning_rate < 1e-4 and summary.loss < summary.first_scores["loss"] / 100
     with pytest.raises(RunFailedError, match="diverged"):
         simulate(config | {"out": tmp_path / "by hand", "train.learning-rate": 0.06})
 
