@@ -58,6 +58,7 @@ def drifted(folder, changes):
     (folder / "drift.py").write_text(DRIFT)
     own = {"task.name": f"{folder}/drift.py:task", "round.vehicles": 2, "train.momentum": 0}
     own |= {"train.epochs": 2, "train.learning-rate": 0.125, "evaluate-every": 0}
+    own |= {"strategy.recipe": "paper"}
     out = folder / f"run {len(list(folder.iterdir()))}"
     simulate(small_task.SETTINGS | changes | own | {"out": out})
     return load_file(out / "model.safetensors")["weight"].item()
@@ -98,6 +99,7 @@ def test_top_k_sends_a_tenth_of_the_bytes_and_still_learns(tmp_path):
 
 def test_poison_ruins_the_mean_and_not_the_median(tmp_path):
     config = small_task.write(tmp_path) | command_of("poisoning.py") | {"rounds": 6}
+    config |= {"strategy.recipe": "paper"}
     median = simulate(config | {"out": tmp_path / "median"})
     mean = simulate(config | {"out": tmp_path / "mean", "strategy.name": "fedavg", "rounds": 2})
     assert median.accuracy > 0.9

@@ -26,6 +26,7 @@ from sojourn.privacy.keys import Roster
 from sojourn.scheduler.factory import build_predictor, build_scheduler
 from sojourn.simulation.traffic import generated
 from tests.processes import environment, serving
+from tests.tasks import test_pretrained, test_signs
 from tests.test_docs import PAGES, ROOT
 
 # These need a SuperLink, Docker or a fresh machine.
@@ -34,6 +35,7 @@ RUN_ELSEWHERE = {
     "make test": ".ci/run",
     "pip install --group strategies": "scripts/test-oldest",
     "pip install --no-deps .": "scripts/test-oldest",
+    'pip install ".[timm]"': "scripts/set-up",
     "make demo": "tests/deploy/test_demo.py, but for Docker itself",
     "sojourn deploy status docker/demo": "tests/deploy/test_demo.py",
     "flwr run app --stream": "tests/test_flower.py",
@@ -44,6 +46,7 @@ SMALL = "--set rounds=1 --set train.epochs=1 --set report=false --set evaluate-e
 CUT_SHORT = {
     "run --resume": "",
     "run --set task.name=radio": f"{SMALL} --set traffic.duration=20 --set edge.updates=1",
+    "run --set task.name=signs": f"{SMALL} --set task.path=. --set fleet.size=6 --set task.partition=iid",
     "run": SMALL,
     "compare experiments": f"{SMALL} --seeds 1 --set task.name=fashion-mnist-sample",
     "compare": f"{SMALL} --seeds 1 --set privacy.enabled=false --set workers=1",
@@ -53,6 +56,7 @@ CUT_SHORT = {
 RUN_FILES = {"config.toml", "inputs.json", "summary.json", "rounds.csv", "model.safetensors"}
 WEIGHTS = {"policy": "policy", "predictor-weights": "predictor"}
 STAND_INS = {"=fashion-mnist ": "=fashion-mnist-sample ", "SOURCE": "highway"}
+STAND_INS["timm/resnet18.a1_in1k"] = "local-dir:models--timm--test_resnet.r160_in1k/snapshots/abc"
 COMMANDS = {
     page.name: commands
     for page in PAGES
@@ -294,6 +298,9 @@ def entry_for(command, table, default=None):
 def test_a_pages_commands_do_what_it_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lay_out(tmp_path)
+    for named, make in (("=signs", test_signs.official), ("=timm", test_pretrained.save_model)):
+        if named in " ".join(COMMANDS[page]):
+            make(tmp_path)
     port = getFreeSocketPort()
     with contextlib.ExitStack() as servers:
         for command in (each for each in COMMANDS[page] if each not in RUN_ELSEWHERE):

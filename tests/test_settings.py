@@ -55,6 +55,9 @@ def test_every_key_has_a_sentence_of_help():
     assert [key for key, text in texts.items() if not re.fullmatch(r"(?s)[A-Z`].*\.", text)] == []
 
 
+FIXED_RATE = {"train.search": False, "train.decay": False, "strategy.momentum-restart": False}
+
+
 def test_generated_files_are_current():
     for name, text in generated().items():
         assert (ROOT / name).read_text(encoding="utf-8") == text, "run: make generate"
@@ -63,10 +66,10 @@ def test_generated_files_are_current():
 def test_defaults_follow_the_recipe_even_after_a_first_load():
     tuned = settings.load({"privacy.enabled": False, "train.learning-rate": 0.3})
     assert (tuned.train.batch_size, tuned.round.deadline) == (16, None)
-    for change in ({"strategy.recipe": "paper"}, {"task.name": "a:b"}):
-        plain = settings.load(tuned, change)
-        assert (plain.train.batch_size, plain.round.deadline, plain.rounds) == (64, 30, 30)
-        assert (plain.train.logit_adjustment, plain.train.learning_rate) == (0, 0.3)
+    assert settings.load(tuned, {"task.name": "a:b"}).train == tuned.train
+    plain = settings.load(tuned, {"strategy.recipe": "paper"})
+    assert (plain.train.batch_size, plain.round.deadline, plain.rounds) == (64, 30, 30)
+    assert (plain.train.logit_adjustment, plain.train.learning_rate) == (0, 0.3)
 
 
 def test_a_config_knows_which_keys_its_user_gave():
@@ -100,14 +103,22 @@ def test_a_configuration_of_format_1_keeps_the_papers_defaults(tmp_path):
     assert settings.load(tmp_path / "config.toml").train.logit_adjustment == 0
 
 
-def test_the_stored_winner_is_the_default():
+@pytest.mark.parametrize("task", ["cifar10", "mine.py:task"])
+def test_a_configuration_of_format_3_keeps_its_fixed_rate(tmp_path, task):
+    (tmp_path / "config.toml").write_text(f'format = 3\ntask.name = "{task}"')
+    config = settings.load(tmp_path / "config.toml")
+    assert not (config.train.search or config.train.decay or config.strategy.momentum_restart)
+    assert config.train.learning_rate == (0.1 if task == "cifar10" else 0.05)
+
+
+def test_the_stored_winner_is_the_default_at_a_fixed_rate():
     stored = settings.load(ROOT / "experiments/headline/sojourn.toml")
     world = {
         k: v
         for k, v in settings.given(stored).items()
         if k.split(".")[0] not in ("train", "round", "rounds", "strategy")
     }
-    assert settings.dump(stored) == settings.dump(settings.load(world))
+    assert settings.dump(stored) == settings.dump(settings.load(world | FIXED_RATE))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/**/*.toml")), ids=lambda p: p.name)

@@ -113,6 +113,9 @@ class Trainer:
         self._task, self._data = workload.task, data
         self._epoch_steps = int(workload.epoch_steps(len(data)))
         self._learning_rate = next((told[k] for k in records.LEARNING_RATES if k in told), None)
+        if self._learning_rate is not None:  # so that a subclass reads the round's own rate
+            train = self.config.train.model_copy(update={"learning_rate": self._learning_rate})
+            self.config = self.config.model_copy(update={"train": train})
         self._proximal_mu = proximal_mu = told.get(records.PROXIMAL_MU, 0.0)
         self._anchors = [p.detach().clone() for p in self.parameters] if proximal_mu else []
         self.zero_gradients()  # the model last served another vehicle
@@ -175,7 +178,7 @@ class Trainer:
     def _optimizer(self, usual: Callable[..., Any]) -> Any:
         train, rate = self.config.train, self._learning_rate
         if not self._task.optimizer:
-            rate = train.learning_rate if rate is None else rate
+            rate = train.learning_rate
             if any(p.dtype == torch.bfloat16 or p.is_complex() for p in self.parameters):
                 # bfloat16 would round most steps away, and fused SGD takes no complex numbers.
                 plain = partial(torch.optim.SGD, lr=rate, momentum=train.momentum)

@@ -332,6 +332,8 @@ class StrategySettings(Section):
     """AVFL's factor α is at most this large."""
     server_momentum: float = Field(default=0.0, ge=0, lt=1)
     """The server adds this share of the model's last change to the next one."""
+    momentum_restart: bool = False
+    """If true, the server drops its momentum whenever a round's change turns back against it."""
 
 
 class SchedulerSettings(Section):

@@ -25,6 +25,7 @@ TUNED: dict[str, Any] = {
     "train.logit-adjustment": 1.0,
     "strategy.amplification": "none",
     "strategy.server-momentum": 0.6,
+    "strategy.momentum-restart": True,
 }
 TUNED_PRIVATE: dict[str, Any] = {
     "round.growth": "constant",
@@ -33,6 +34,7 @@ TUNED_PRIVATE: dict[str, Any] = {
     "train.decay": True,
     "strategy.amplification": "none",
     "strategy.server-momentum": 0.5,
+    "strategy.momentum-restart": True,
 }
 RADIO: dict[str, Any] = {
     "traffic.source": "highway",
@@ -65,8 +67,6 @@ def implied(config: Config) -> dict[str, Any]:
     if recipe(config) == "paper":
         return radio
     tuned = TUNED_PRIVATE if config.privacy.enabled else TUNED
-    if config.client.trainer:  # it may step in any way, and read the rate from the settings
-        tuned = tuned | {"train.search": False, "train.decay": False}
     return radio | tuned | ({"train.search": False} if config.is_given(RATE) else {})
 
 

@@ -64,6 +64,8 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
         values = radios.without_preset(values, load(values))
     if changes.get(recipes.RATE) not in (AUTO, None):
         values.pop("train.search", None)  # which a stored run spells out
+    elif "privacy.enabled" in changes and values.get("train.search") is True:
+        values.pop(recipes.RATE, None)  # it was the other recipe's, and is not used
     values |= changes
     for key in values:
         if key not in FIELDS:
@@ -137,7 +139,9 @@ def _migrated(values: dict[str, Any], stored_format: int) -> dict[str, Any]:
         earlier["privacy.seeded"] = True
     if stored_format <= 3:
         earlier |= IDEAL_WORLD | {"traffic.classes": "all"}
-        earlier |= {"train.search": False, "train.decay": False}
+        earlier |= dict.fromkeys(
+            ("train.search", "train.decay", "strategy.momentum-restart"), False
+        )
         if (task := str(values.get("task.name", AUTO))).lower() not in (*NAMED_TASKS, AUTO):
             earlier["strategy.recipe"] = "paper"
             earlier |= {} if is_reference(task) else {"task.standardise": False}

@@ -31,6 +31,7 @@ from sojourn.rounds.updates import (
     Round,
     Sum,
     Update,
+    cosine,
     mean_statistics,
     read_metrics,
     read_update,
@@ -42,6 +43,7 @@ from sojourn.scheduler.prediction.predictor import Kinematic, Predictor
 from sojourn.storage.state import State, data_among, is_built_in, restore_attributes
 
 MAX_FETCH_BITS = 2**31  # of replies that are held at once
+OVERSHOT_COSINE = -0.5  # noise alone leaves two changes near 0
 _OWN_STATE = (
     *("dispatcher", "selector", "rounds", "memory", "version", "_grid"),
     *("_takes_messages", "_has_own_change", "_takes_sums"),
@@ -124,6 +126,8 @@ class Rule(RoundStrategy, FedAvg):
     server_momentum: the share of the last change that the next one keeps.
     staleness_is_momentum: a mean staleness of τ already acts like a momentum of τ/(1 + τ), so add
         only the rest of `server_momentum`. Both in full can make an asynchronous rule swing.
+    restarts_momentum: drop the momentum when a round's change turns back against it, which shows
+        that it has overshot (O'Donoghue and Candès, 2015).
     buffers: the names of float arrays that are statistics and not trained weights. Those that
         end in `running_mean` or `running_var` need not be listed.
     codec: decodes the uploads of nodes that compress them with `CompressionMod`.
@@ -153,6 +157,7 @@ class Rule(RoundStrategy, FedAvg):
         least_steps: int = 1,
         server_momentum: float = 0.0,
         staleness_is_momentum: bool = False,
+        restarts_momentum: bool = False,
         early_stopping: EarlyStopping | None = None,
         buffers: Collection[str] = (),
         codec: Codec | None = None,
@@ -170,6 +175,7 @@ class Rule(RoundStrategy, FedAvg):
         if not 0 <= server_momentum < 1:
             raise ValueError(f"server_momentum must lie in [0, 1), but is {server_momentum}")
         self.staleness_is_momentum = staleness_is_momentum
+        self.restarts_momentum = restarts_momentum
         self.early_stopping, self.buffers = early_stopping, tuple(buffers)
         self.codec = codec
         self.selector = ClientSelector(
@@ -390,8 +396,11 @@ class Rule(RoundStrategy, FedAvg):
             if self.staleness_is_momentum:
                 stale = sum(u.staleness * u.reports for u in updates)
                 momentum = max(0.0, momentum - stale / (stale + sum(u.reports for u in updates)))
-            change = change + momentum * self.memory.get("velocity", np.zeros(1))
-            self.memory["velocity"] = change
+            velocity = self.memory.get("velocity", np.zeros(1))
+            if self.restarts_momentum and cosine(change, velocity) < OVERSHOT_COSINE:
+                self.memory["velocity"] = np.zeros(1)
+            else:
+                change = self.memory["velocity"] = change + momentum * velocity
         statistics = self.combine_statistics(
             [update.statistics for update in updates], [update.weight for update in updates]
         )

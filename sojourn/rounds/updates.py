@@ -197,3 +197,9 @@ class Sum:
             vehicle=BATCH,
             metrics=averaged,
         )
+
+
+def cosine(one: Vector, other: Vector) -> float:
+    """Return the cosine of the angle between two changes, or 0 if either is zero."""
+    lengths = float(np.linalg.norm(one) * np.linalg.norm(other))
+    return float(one @ other) / lengths if lengths else 0.0

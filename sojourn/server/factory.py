@@ -155,6 +155,7 @@ def _own_arguments(kind: type[Rule], config: Config) -> dict[str, Any]:
     if config.strategy.server_momentum:
         own["server_momentum"] = config.strategy.server_momentum
         own["staleness_is_momentum"] = recipes.recipe(config) == "tuned"
+        own["restarts_momentum"] = config.strategy.momentum_restart
     if issubclass(kind, strategies.AVFL):
         own |= config.strategy.model_dump(include={"amplification", "max_alpha"})
     if issubclass(kind, strategies.FedNova):

@@ -71,7 +71,10 @@ def _rules(config: Config, workload: Workload, strategy: Rule) -> Iterator[tuple
     elif strategy.amplification == "none":
         yield "strategy.amplification", "strategy.amplification is none", "strategy.max-alpha"
     if isinstance(strategy, FlowerAdapter):
-        yield "strategy.name", f"{strategy.name} runs as it is written", "strategy.server-momentum"
+        keys = "strategy.server-momentum strategy.momentum-"
+        yield "strategy.name", f"{strategy.name} runs as it is written", keys
+    elif not config.strategy.server_momentum:
+        yield "strategy.server-momentum", "there is no server momentum", "strategy.momentum-"
 
     taken = arguments_of(config)
     if not taken & {"policy_file", "config"}:

@@ -8,7 +8,7 @@ from flwr.app import Message
 
 from sojourn.protocol.weights import Vector
 from sojourn.rounds.round import Rule
-from sojourn.rounds.updates import Update
+from sojourn.rounds.updates import Update, cosine
 
 
 class Port(Rule):
@@ -51,17 +51,11 @@ class Port(Rule):
         total, weights, bound = np.zeros(self.layout.parameter_count), 0.0, self.staleness_bound
         for update in updates:
             freshness = bound / (update.staleness + bound)
-            agreement = (1 + _cosine(update.delta, self.memory.get("last_change"))) / 2
+            last = self.memory.get("last_change")
+            agreement = 1.0 if last is None else (1 + cosine(update.delta, last)) / 2
             worth = self.staleness_weight * freshness + self.similarity_weight * agreement
             weight = update.examples * worth
             total += np.multiply(update.base + update.delta, weight, dtype=np.float64)
             weights += weight
         self.memory["last_change"] = change = total / weights - self.round.weights.parameters
         return change
-
-
-def _cosine(delta: Vector, last_change: Vector | None) -> float:
-    if last_change is None:
-        return 1.0
-    lengths = float(np.linalg.norm(delta) * np.linalg.norm(last_change))
-    return float(delta @ last_change) / lengths if lengths else 0.0

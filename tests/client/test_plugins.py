@@ -149,7 +149,7 @@ def test_an_exception_is_logged_with_its_place(config, caplog):
 
 
 def test_an_update_that_is_asked_for_again_starts_from_the_same_state(config, caplog):
-    summary = simulate(config(MASKS | {"rounds": 2}, mods="counts"))
+    summary = simulate(config(MASKS | {"rounds": 2, "strategy.recipe": "paper"}, mods="counts"))
     assert "asked for again" in caplog.text
     assert weights(summary) == pytest.approx(2000, rel=1e-4)
 

@@ -14,13 +14,14 @@ from sojourn.config import settings
 from sojourn.lab import hardware
 from sojourn.radio.factory import build_channel
 from sojourn.radio.hardware import Hardware
+from sojourn.tasks.task import Rows
 from tests import small_task
 
 
 @pytest.fixture
 def machine(monkeypatch):
     """A clock on which a batch takes 20 ms and 1 ms a sample, or under DP 50 and 3 ms."""
-    now_s, cost_ms, batch = [0.0], [], hardware._Repeated.batch
+    now_s, cost_ms, batch = [0.0], [], Rows.batch
 
     def costing(method, *ms):
         def train(*given):
@@ -30,12 +31,12 @@ def machine(monkeypatch):
         return train
 
     def timed_batch(data, rows, *given, **named):
-        now_s[0] += (cost_ms[0] + cost_ms[1] * len(rows)) / 1000
+        now_s[0] += (cost_ms[0] + cost_ms[1] * len(rows)) / 1000 if cost_ms else 0
         return batch(data, rows, *given, **named)
 
     monkeypatch.setattr(Trainer, "train", costing(Trainer.train, 20, 1))
     monkeypatch.setattr(Trainer, "train_privately", costing(Trainer.train_privately, 50, 3))
-    monkeypatch.setattr(hardware._Repeated, "batch", timed_batch)
+    monkeypatch.setattr(Rows, "batch", timed_batch)
     return lambda: now_s[0]
 
 

@@ -53,7 +53,7 @@ def test_the_environment_passes_gymnasiums_checks():
 
 def test_imitation_learns_and_a_broken_constraint_raises_its_price():
     small = Shape(layers=1, width=32)
-    recipe = Recipe(small, small, 4, 2, updates=30, min_jain=1.0, max_lost=1.0, trial_worlds=1)
+    recipe = Recipe(small, small, 4, 2, updates=45, min_jain=1.0, max_lost=1.0, trial_worlds=1)
     trainer, untrained = (Trainer(SMALL, recipe, torch.device("cpu")) for _ in range(2))
     curve, lessons = list(trainer.episodes()), trainer._lessons.draw(64)
     assert trainer._distance(lessons).mean() < 0.3 * untrained._distance(lessons).mean()

@@ -65,7 +65,7 @@ def test_a_run_that_learned_nothing_says_so_in_its_last_line(tmp_path, rate, say
     [
         (OWN_OPTIMIZER, "train.learning-rate", 0.3, {}),
         (OWN_OPTIMIZER, "train.momentum", 0.9, {}),
-        (small_task.REGRESSION, "train.logit-adjustment", 1, {}),
+        (small_task.REGRESSION, "train.logit-adjustment", 0.5, {}),
         ("", "task.dirichlet-alpha", 0.1, {}),
         ("", "privacy.epsilon", 1, {}),
         ("", "round.deadline", 5, {}),

@@ -111,7 +111,7 @@ def test_a_run_says_which_rows_become_public(tmp_path, caplog):
     np.savez(tmp_path / "a.npz", x=np.arange(600.0), y=np.arange(600) % 2)
     values = small_task.SETTINGS | PRIVATE | {"task.name": tmp_path / "a.npz", "rounds": 1}
     values |= {"fleet.size": 60, "task.dirichlet-alpha": 0.05}  # so some vehicles get nothing
-    with caplog.at_level(logging.WARNING, "flwr.sojourn"):
+    with caplog.at_level(logging.INFO, "flwr.sojourn"):
         summary = simulate(values | {"out": tmp_path / "out"})
     rows = user_files.public_rows(values)
     assert summary.outcomes == {"delivered": 6}

@@ -123,7 +123,10 @@ def test_damage_is_named_and_never_resumed_from(config, tmp_path):
 def test_a_comparison_is_fair_and_runs_again_only_what_has_changed(tmp_path):
     (tmp_path / "rule.py").write_text(RULE)
     names = f"avfl,fedasync,flwr.serverapp.strategy:FedAvg,{tmp_path}/rule.py:Mine"
-    values = small_task.write(tmp_path) | {"strategy.server-momentum": 0.3}
+    values = small_task.write(tmp_path) | {
+        "strategy.server-momentum": 0.3,
+        "strategy.recipe": "paper",
+    }
     arguments = ["compare", *(f"--set={key}={value}" for key, value in values.items())]
     arguments += [f"--vary=strategy.name={names}", "--seeds=1", f"--out={tmp_path}/out"]
 

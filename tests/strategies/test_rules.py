@@ -59,6 +59,15 @@ def test_server_momentum():
     assert weight(AVFL(server_momentum=0.5), Nodes(adds(), adds()), 3) == 1 + 1.5 + 1.75
 
 
+@pytest.mark.parametrize(("restarts", "reached"), [(False, 1 + 0.5 - 0.25), (True, 1)])
+def test_momentum_that_has_overshot_can_be_dropped(restarts, reached):
+    def goes_to_one(message):
+        return answer(message, arrays(1.0), {"num-examples": 1})
+
+    strategy = AVFL(server_momentum=0.5, restarts_momentum=restarts)
+    assert weight(strategy, Nodes(goes_to_one, goes_to_one), 3) == reached
+
+
 @pytest.mark.parametrize(("discounted", "kept"), [(False, 0.6), (True, 0.6 - 1 / 2)])
 def test_staleness_can_count_towards_the_server_momentum(discounted, kept):
     """Both nodes start from one model, so the second update is stale by 1."""

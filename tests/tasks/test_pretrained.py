@@ -20,10 +20,13 @@ MEAN, DEVIATION = (0.1, 0.2, 0.3), (0.5, 0.25, 0.125)
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A hub's cache with one model in it, that model's folder, and the model."""
+    return save_model(tmp_path_factory.mktemp("hub"))
+
+
+def save_model(cache):
+    """Return a hub's cache with one model in it, that model's folder, and the model."""
     import timm
 
-    cache = tmp_path_factory.mktemp("hub")
     repository = cache / "models--timm--test_resnet.r160_in1k"
     (folder := repository / "snapshots" / "abc").mkdir(parents=True)
     (repository / "refs").mkdir()
