@@ -46,7 +46,7 @@ SMALL = "--set rounds=1 --set train.epochs=1 --set report=false --set evaluate-e
 CUT_SHORT = {
     "run --resume": "",
     "run --set task.name=radio": f"{SMALL} --set traffic.duration=20 --set edge.updates=1",
-    "run --set task.name=signs": f"{SMALL} --set task.path=. --set fleet.size=6 --set task.partition=iid",
+    "run --set task.name=signs": f"{SMALL} --set task.path=. --set fleet.size=6",
     "run": SMALL,
     "compare experiments": f"{SMALL} --seeds 1 --set task.name=fashion-mnist-sample",
     "compare": f"{SMALL} --seeds 1 --set privacy.enabled=false --set workers=1",

@@ -64,8 +64,6 @@ def load(settings: Settings = None, overrides: Mapping[str, Any] | None = None) 
         values = radios.without_preset(values, load(values))
     if changes.get(recipes.RATE) not in (AUTO, None):
         values.pop("train.search", None)  # which a stored run spells out
-    elif "privacy.enabled" in changes and values.get("train.search") is True:
-        values.pop(recipes.RATE, None)  # it was the other recipe's, and is not used
     values |= changes
     for key in values:
         if key not in FIELDS:

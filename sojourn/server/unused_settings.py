@@ -30,6 +30,7 @@ class Changes:
 
 
 NO_CHANGES = Changes()
+DP = "privacy.enabled"
 
 
 def find(config: Config, workload: Workload, strategy: Rule) -> dict[str, tuple[str, str]]:
@@ -48,8 +49,11 @@ def check(config: Config, unused: dict[str, tuple[str, str]], changes: Changes) 
     """Raise for an unused key that was set. Return the configuration without the excused ones."""
     values, defaults = settings.dump(config), settings.defaults_for(config)
     wasted = {key: why for key, why in unused.items() if values[key] != defaults[key]}
+    # A stored run spells out the defaults of its recipe, which differ with and without DP.
+    other = settings.defaults_for(settings.load(config, {DP: not config.privacy.enabled}))
     for key, (switch, reason) in wasted.items():
-        if not changes.excuse(key, switch):
+        was_default = values[key] == other[key] and changes.excuse(key, DP)
+        if not (was_default or changes.excuse(key, switch)):
             raise InputError(f"{key}={values[key]} would have no effect: {reason}. Leave it out.")
     return settings.load(config, dict.fromkeys(wasted, settings.AUTO))
 

@@ -61,8 +61,8 @@ def test_server_momentum():
 
 @pytest.mark.parametrize(("restarts", "reached"), [(False, 1 + 0.5 - 0.25), (True, 1)])
 def test_momentum_that_has_overshot_can_be_dropped(restarts, reached):
-    def goes_to_one(message):
-        return answer(message, arrays(1.0), {"num-examples": 1})
+    def goes_to_one(message, context):
+        return answer(message, 1 - values(message.content["arrays"])[0])
 
     strategy = AVFL(server_momentum=0.5, restarts_momentum=restarts)
     assert weight(strategy, Nodes(goes_to_one, goes_to_one), 3) == reached
