@@ -3,7 +3,7 @@
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run demo test test-oldest lint generate
+.PHONY: run demo test test-fleet test-oldest lint generate
 
 run: .venv/ready-to-run
 	$(BIN)/sojourn run $(ARGS)
@@ -14,9 +14,16 @@ demo: .venv/ready-to-run
 	test -d docker/demo || $(BIN)/sojourn deploy init docker/demo docker/demo.toml --vehicles 6
 	docker compose -f docker/compose.yaml up -d
 
-# Deployment tests mostly wait, so they start first, and get a third process on two cores.
+# These start real SuperLinks, SuperNodes and Ray, and spend minutes waiting for them.
+FLEET_TESTS := tests/deploy/test_demo.py tests/test_flower.py tests/test_cluster.py \
+	tests/strategies/test_real_cut_link.py
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
 test: .venv/ready-to-test
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(FLEET_TESTS)) $(ARGS)
+
+test-fleet: .venv/ready-to-test
+	$(PYTEST) $(FLEET_TESTS) $(ARGS)
 
 test-oldest:
 	scripts/test-oldest $(ARGS)

@@ -115,8 +115,12 @@ class _Pilot:
     def __init__(self, workload: Supervised, public: Examples) -> None:
         config, self._workload = workload.config, workload
         rows = stream(config.seed, "pilot").permutation(len(public))[:PILOT_RECORDS]
-        self._data, self._rounds = public.subset(rows), min(config.rounds, PILOT_ROUNDS)
+        self._data = public.subset(rows)
         run_steps = config.rounds * int(np.median(workload.full_steps))
+        cohort = min(config.round.vehicles, config.fleet.size)
+        if workload.budget:  # it may be spent before the last round
+            run_steps = min(run_steps, workload.budget.steps * config.fleet.size // cohort)
+        self._rounds = min(config.rounds, run_steps, PILOT_ROUNDS)
         self._steps = min(run_steps, PILOT_STEPS) // self._rounds
         self._gain, self._budget = 1.0, None
         if budget := workload.budget:
@@ -124,7 +128,6 @@ class _Pilot:
             # as far as the run's, and gather as much noise as is left in the mean of a cohort.
             stretch = run_steps / (self._rounds * self._steps)
             self._gain = stretch / (1 - config.strategy.server_momentum)
-            cohort = min(config.round.vehicles, config.fleet.size)
             batch = budget.sample_rate * float(workload.examples.mean())
             own_batch = min(batch, len(self._data))
             self._budget = replace(
