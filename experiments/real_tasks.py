@@ -30,12 +30,12 @@ def central_fde_m(workload) -> float:
     collection, task = workload.collection, workload.task
     added = (collection.added(v, driven_s) for v, driven_s in enumerate(collection.driven_s))
     parts = join([part for part in (*workload.data, *added) if part]), task.validation, task.test
-    front = motion.predictor()[0]
+    front = workload.model[0]
     (x, y), validation, test = ((front(x), y) for x, y in (part.tensors() for part in parts))
     results = []
     for rate in CENTRAL_RATES:
         torch.manual_seed(0)
-        model = motion.predictor()[1:]
+        model = motion.predictor(task.validation.tensors()[0])[1:]
         adam = torch.optim.Adam(model.parameters(), fused=True)
         steps = CENTRAL_EPOCHS * math.ceil(len(y) / CENTRAL_BATCH)
         schedule = torch.optim.lr_scheduler.OneCycleLR(adam, rate, steps)

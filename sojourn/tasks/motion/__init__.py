@@ -1,7 +1,9 @@
 """`task.name=motion`: each vehicle learns from its own drives where it will be in the next 3 s."""
 
 import json
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,9 +22,10 @@ def build(config: Config, history: History) -> BuiltInTask:
         raise InputError("task.model does not apply to motion, which has a model of its own.")
     if not any(abs(drive.velocity_mps).max() > windows.MOVING_MPS for drive in history.public):
         raise InputError("The task motion needs traffic that moves. Set traffic.source.")
+    public = np.vstack([windows.records(drive)[0] for drive in history.public])
     trips = [len({drive.trip for drive in part}) for part in (history.test, history.validation)]
     return BuiltInTask(
-        model=predictor,
+        model=partial(predictor, torch.from_numpy(public)),
         collect=windows.records,
         loss=smooth_distance_m,
         metrics={
