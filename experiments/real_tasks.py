@@ -8,6 +8,7 @@ It skips the runs that have ended.
 import argparse
 import json
 import math
+import re
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -67,6 +68,7 @@ def main() -> None:
     parser.add_argument("--gtsrb", default="")
     parser.add_argument("--city", required=True)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only", default="", help="a pattern for the names of the cases to run")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     signs = {"task.name": "signs", "task.path": options.gtsrb}
@@ -81,6 +83,7 @@ def main() -> None:
         "task.model": "timm/resnet18.a1_in1k",
         "traffic.source": "highway",
     }
+    cases = {name: values for name, values in cases.items() if re.search(options.only, name)}
     quick = {"workers": 1, "report": False, "evaluate-every": 0}
     with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
         started = {name: [] for name in cases}

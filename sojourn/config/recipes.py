@@ -36,6 +36,8 @@ TUNED_PRIVATE: dict[str, Any] = {
     "strategy.server-momentum": 0.5,
     "strategy.momentum-restart": True,
 }
+# A place is known to few vehicles, so its weights learn only as often as the fleet averages.
+MOTION: dict[str, Any] = {"rounds": 300, "train.epochs": 1}
 RADIO: dict[str, Any] = {
     "traffic.source": "highway",
     "roadside.units": 5,
@@ -50,7 +52,7 @@ RADIO: dict[str, Any] = {
     "privacy.clip": 0.005,
     "secure-aggregation.min-cohort": 3,
 }
-ALL = (TUNED, TUNED_PRIVATE, RADIO)
+ALL = (TUNED, TUNED_PRIVATE, MOTION, RADIO)
 KEYS = tuple(dict.fromkeys(key for recipe in ALL for key in recipe))
 
 
@@ -67,6 +69,8 @@ def implied(config: Config) -> dict[str, Any]:
     if recipe(config) == "paper":
         return radio
     tuned = TUNED_PRIVATE if config.privacy.enabled else TUNED
+    if config.task.name == MOTION_TASK and not config.privacy.enabled:
+        tuned = tuned | MOTION
     return radio | tuned | ({"train.search": False} if config.is_given(RATE) else {})
 
 

@@ -28,6 +28,7 @@ from sojourn.tasks.task import Examples
 FIRST_RATE, RATIO, MAX_NOTCHES = 0.05, 2.5, 30
 SAFETY = 1 / 1.5  # unclipped steps blow up sooner on a vehicle's skewed data than on public data
 BOLDNESS = 2.0  # clipping makes a classifier overconfident, so accuracy peaks later than the loss
+MEMORISED_LOSS = 0.05
 PILOT_RECORDS, PILOT_ROUNDS, PILOT_STEPS = 1000, 6, 150
 MAX_RETREATS = 3
 
@@ -153,4 +154,7 @@ class _Pilot:
                     with workload.frozen.shown():
                         trainer.train()
             trainer.zero_gradients()
-            return workload.task.evaluate(self._data, workload.device, only_loss=True)["loss"]
+            loss = workload.task.evaluate(self._data, workload.device, only_loss=True)["loss"]
+        # A lower loss only shows that these few records are known by heart, so it counts against.
+        is_classifier = self._budget and workload.task.classes and loss > 0
+        return loss + MEMORISED_LOSS**2 / loss if is_classifier else loss
