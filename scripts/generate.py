@@ -13,8 +13,8 @@ The starred defaults above are the `paper` recipe's. Where a column here applies
 that is the default. Those with † are the default radio's, and follow
 [`radio.preset`](world.md#radios).
 
-| Key | `tuned` recipe | `tuned`, under DP | `task.name=radio` |
-|---|---|---|---|
+| Key | `tuned` recipe | `tuned`, under DP | `motion`, without DP | `task.name=radio` |
+|---|---|---|---|---|
 """
 
 

@@ -269,7 +269,11 @@ def _deployable(config: Config, vehicles: int) -> dict[str, Any]:
     if config.task.name in settings.NAMED_TASKS:  # public data, shared out for a trial
         values["fleet.size"] = max(vehicles, cohort)
         values |= {} if config.task.name == MOTION_TASK else {"task.partition": "iid"}
-    elif not config.fleet.declared_examples:
+    # A host's own files cannot be counted here.
+    is_on_hosts = config.task.name not in settings.NAMED_TASKS or config.task.path.startswith(
+        "/data"
+    )
+    if is_on_hosts and not config.fleet.declared_examples:
         raise InputError(
             "Say how much data a vehicle makes known: --set fleet.declared-examples=N."
         )

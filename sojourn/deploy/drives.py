@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sojourn.deploy.beacons import Fix
-from sojourn.errors import InputError
+from sojourn.errors import InputError, RunFailedError
 from sojourn.numerics import Floats
 from sojourn.simulation.traffic.frames import Projection
 from sojourn.tasks.drives import ARRAYS, NOBODY, Drive, History
@@ -84,7 +84,7 @@ class DriveLog:
                 time.sleep(1 - time.time() % 1)
                 try:
                     self.note(round(time.time()), locate())
-                except (OSError, InputError) as error:
+                except (OSError, RunFailedError) as error:
                     log.error("A drive was not recorded: %s", error)
 
         threading.Thread(target=run, daemon=True).start()

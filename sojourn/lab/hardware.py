@@ -30,6 +30,7 @@ Clock = Callable[[], float]
 MIN_LARGEST_BATCH = 8  # so that even a run with tiny batches has several sizes to fit a line to
 TRIAL_S, TRIALS = 0.2, 3
 MAX_TRIAL_STEPS = 1000
+MAX_SLOWDOWN = 20.0  # more only shows that a plain sample was too quick to time
 MIN_SAMPLES_SHARE = 1e-3  # of a step's time, since `fleet.sample-ms` cannot be 0
 
 
@@ -62,7 +63,8 @@ def measure(config: Config, clock: Clock = time.perf_counter) -> Measurement:
         return times_ms, *_line(sizes, times_ms, usual)
 
     measured_ms, step_ms, sample_ms = timed(config.privacy.enabled)
-    slowdown = max(1.0, sample_ms / timed(False)[2]) if config.privacy.enabled else 1.0
+    slowdown = sample_ms / timed(False)[2] if config.privacy.enabled else 1.0
+    slowdown = min(max(slowdown, 1.0), MAX_SLOWDOWN)
     fleet = {
         "fleet.step-ms": _rounded(step_ms),
         "fleet.sample-ms": _rounded(sample_ms / slowdown / workload.relative_cost),

@@ -28,7 +28,7 @@ from sojourn.tasks.task import Examples
 FIRST_RATE, RATIO, MAX_NOTCHES = 0.05, 2.5, 30
 SAFETY = 1 / 1.5  # unclipped steps blow up sooner on a vehicle's skewed data than on public data
 BOLDNESS = 2.0  # clipping makes a classifier overconfident, so accuracy peaks later than the loss
-MEMORISED_LOSS = 0.05
+MEMORISED_LOSS = 0.02
 PILOT_RECORDS, PILOT_ROUNDS, PILOT_STEPS = 1000, 6, 150
 MAX_RETREATS = 3
 

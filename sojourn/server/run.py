@@ -136,6 +136,11 @@ class Run(ABC):
             )
         keep_freed_memory()
         self._first_scores = self._test()
+        if math.isnan(self._first_scores["loss"]):
+            raise InputError(
+                "The untrained model's loss on the task's public data is NaN. "
+                "Check the data for NaN, and the loss."
+            )
         self._divergence, self._diverged_by = Divergence(self._first_scores["loss"]), ""
         self._rate.note_sound(self._arrays)
         with contextlib.ExitStack() as stack:

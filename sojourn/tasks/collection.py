@@ -11,8 +11,9 @@ import numpy as np
 from flwr.app import ConfigRecord
 
 from sojourn.config import Config
+from sojourn.config.plugins import describe, place_in_users_code
 from sojourn.config.recipes import noise_is_secret
-from sojourn.errors import InputError
+from sojourn.errors import InputError, RunFailedError
 from sojourn.numerics import Floats, Ints
 from sojourn.tasks.drives import Drive, History
 from sojourn.tasks.prepared import blamed
@@ -20,6 +21,7 @@ from sojourn.tasks.streets import Streets
 from sojourn.tasks.task import BuiltInTask, Examples, Task, as_examples, join, record_digests
 
 MAP_CELL_M = 20.0
+MAX_CHANCE_REPEATS = 0.02  # leaving out this few does no harm, even if they are distinct
 
 
 class Collection:
@@ -46,8 +48,7 @@ class Collection:
             parts = [[as_examples(data)] for data in task.vehicles]
             parts = parts or [[] for _ in range(config.fleet.size)]
             nothing = as_examples(test).subset(np.empty(0, np.int64))
-        # Under DP a record is charged to one ledger. Our own tasks never give one out twice.
-        if config.privacy.enabled and not isinstance(task, BuiltInTask):
+        if self._drops_repeats(task, config, history, as_examples(test)):
             self._digests = {d for held in parts for part in held for d in record_digests(part)}
         holders, offered = dict[int, int](), [part for held in parts for part in held]
         for drive in history.fleet:
@@ -62,6 +63,23 @@ class Collection:
         self.retention_s = config.task.retention_s
         self.driven_s: Floats = np.zeros(len(parts))  # since round 1 began
         self.counts: Ints = np.zeros(len(parts), np.int64)  # of the added records that are kept
+
+    def _drops_repeats(self, task: Task, config: Config, history: History, test: Examples) -> bool:
+        """Under DP a record is charged to one ledger. Our own tasks never give one out twice."""
+        if task.equal_records not in (None, "same", "distinct"):
+            raise InputError(f"equal_records is 'same' or 'distinct', not {task.equal_records!r}.")
+        if task.equal_records or isinstance(task, BuiltInTask) or not config.privacy.enabled:
+            return task.equal_records == "same"
+        public = (task.test and self._public(history.test)) or test
+        repeated = 1 - len(set(record_digests(public))) / len(public)
+        if repeated > MAX_CHANCE_REPEATS:
+            raise InputError(
+                f"{repeated:.0%} of the task's public records equal an earlier one, and under DP "
+                "a record may have only one holder. If vehicles look up the same records, give "
+                "the Task equal_records='same'. If each is an observation of its own, give it "
+                "equal_records='distinct'."
+            )
+        return True
 
     def add(self, drive: Drive) -> None:
         if drive.trip in self._held_out:
@@ -118,11 +136,15 @@ class Collection:
         return {"unit": unit, "places": places.round(2).tolist()}
 
     def _records(self, drive: Drive) -> list[Examples]:
-        with blamed(
-            f"The task's `collect` failed on the drive that ends at {drive.time_s[-1]:g} s"
-        ):
+        try:
             data = self._collect(drive)
             return [found] if data is not None and len(found := as_examples(data)) else []
+        except Exception as error:
+            end_s = drive.time_s[-1]
+            raise (InputError if end_s < 0 else RunFailedError)(
+                f"The task's `collect` failed on the drive that ends at {end_s:g} s: "
+                f"{describe(error)}{place_in_users_code(error)}"
+            ) from error
 
     def _public(self, drives: Iterable[Drive]) -> Examples | None:
         parts = [part for drive in drives for part in self._records(drive)]

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -212,6 +212,8 @@ class Task:
     collect: returns the records that a vehicle gets on a Drive, or None. With it, `vehicles` may
         be left out, and so may `test` and `validation`, which then come from held-out trips.
     collate: makes a batch from a list of records, as a DataLoader's `collate_fn` does.
+    equal_records: whether collected records with equal values are the `same` one, which only its
+        first holder keeps, or `distinct` observations. DP needs to know if there are many.
     """
 
     model: Callable[[], nn.Module]
@@ -223,6 +225,7 @@ class Task:
     metrics: Mapping[str, Measure] | None = None
     collect: Callable[[Drive], Data | None] | None = None
     collate: Collate | None = None
+    equal_records: Literal["same", "distinct"] | None = None
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from torch.utils.data import Subset, TensorDataset
 from sojourn import Task, simulate
 from sojourn.config import settings
 from sojourn.config.recipes import noise_is_secret
-from sojourn.errors import InputError
+from sojourn.errors import InputError, RunFailedError
 from sojourn.simulation.drives import Past
 from sojourn.tasks.collection import Collection
 from sojourn.tasks.drives import History
@@ -151,7 +151,7 @@ def test_a_label_lies_in_its_district_and_no_record_moves_another(history):
 
 def collection_of(collect, **changes):
     config = settings.load({"fleet.size": 2} | changes)
-    task = Task(lambda: nn.Linear(1, 1), test=(np.ones((2, 1)), np.ones(2)), collect=collect)
+    task = Task(lambda: nn.Linear(1, 1), test=(np.ones((2, 1)), np.arange(2.0)), collect=collect)
     return Collection(task, config, History([*east(3, trip=1), *east(3, trip=2)], [], []))
 
 
@@ -177,6 +177,22 @@ def test_under_dp_a_record_that_two_vehicles_pass_has_one_holder(private, as_dat
     assert added.all_targets().tolist() == ([3, 4] if private else [0, 1, 2, 3, 4])
     assert collection.repeats == (6 if private else 0)
     assert any(source is signs for source in added.sources()) == as_dataset  # it was not copied
+
+
+def test_many_equal_records_must_be_declared_the_same_or_distinct():
+    def sizes(equal_records, **changes):
+        def coin(drive):
+            return np.ones((len(drive.time_s), 1)), np.ones(len(drive.time_s))
+
+        task = Task(lambda: nn.Linear(1, 1), collect=coin, equal_records=equal_records)
+        history = History([*east(3, trip=1), *east(3, trip=2)], east(4, trip=3), [])
+        collection = Collection(task, settings.load({"fleet.size": 2} | changes), history)
+        return [len(data) for data in collection.task.vehicles]
+
+    with pytest.raises(InputError, match="75% of the task's public records equal"):
+        sizes(None)
+    assert sizes("distinct") == sizes(None, **OPEN) == [3, 3]
+    assert sizes("same") == sizes("same", **OPEN) == [1, 0]
 
 
 def test_a_vehicle_keeps_the_records_of_its_latest_driving():
@@ -213,6 +229,19 @@ def test_under_dp_growing_data_changes_neither_the_steps_nor_the_budget(hook):
     steps = {row["steps"] for row in table(summary.folder / "attempts.csv")}
     assert max(map(int, steps)) == 5 / summary.budget["sample_rate"] and summary.epsilon <= 8
     assert json.loads((summary.folder / "collected.json").read_text())["unit"] == "fixes"
+
+
+@pytest.mark.parametrize(
+    ("line", "error", "cause"),
+    [
+        ("speed[0] = np.nan", InputError, "Check the data for NaN"),
+        ("assert drive.time_s[-1] < 0", RunFailedError, r"failed on the drive.*\(hook.py, line 8\)"),
+    ],
+)
+def test_a_hook_that_goes_wrong_is_named(hook, tmp_path, line, error, cause):
+    (tmp_path / "hook.py").write_text(HOOK.replace("    return", f"    {line}\n    return"))
+    with pytest.raises(error, match=cause):
+        simulate(hook | OPEN)
 
 
 @pytest.mark.parametrize("strategy", ["avfl", "fedbuff"])
