@@ -8,6 +8,7 @@ from sojourn.deploy.drives import HISTORY, LOG, DriveLog
 from sojourn.errors import InputError
 from tests.deploy.fleet import deploy
 from tests.deploy.test_hosts import local_update, spent, trainer_of
+from tests.tasks import test_pretrained, test_signs
 
 SETTINGS = ["--set=secure-aggregation.min-cohort=3", "--set=task.history-s=40"]
 
@@ -29,6 +30,22 @@ def test_a_parked_trial_trains_on_its_share_of_the_history(tmp_path, task):
     (tmp_path / "vehicle-0/trainer" / HISTORY).unlink()
     with pytest.raises(InputError, match="Copy it from"):
         trainer_of(tmp_path / "vehicle-0", tmp_path / "server/public")
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_a_vehicle_trains_on_the_signs_in_its_own_folder(tmp_path, pretrained):
+    fleet, options = tmp_path / "fleet", ["--set=task.name=signs", "--set=task.path=/data/signs"]
+    options += ["--vehicles=3", "--server=fleet.test", "--position=parked", SETTINGS[0]]
+    assert "declared-examples" in deploy("init", fleet, *options, status=2)
+    deploy("init", fleet, *options, "--set=fleet.declared-examples=20")
+    own = f'path = "{test_signs.official(tmp_path)}"'
+    if pretrained:
+        own += f'\nmodel = "local-dir:{test_pretrained.save_model(tmp_path)[1]}"'
+    path = fleet / "vehicle-0/trainer/trainer.toml"
+    path.write_text(path.read_text().replace('path = "/data/signs"', own))
+    trainer = trainer_of(fleet / "vehicle-0", fleet / "server/public")
+    told = trainer._vehicle._workload.frozen.fingerprint
+    assert local_update(fleet, trainer, **told)[2][0] == {} and spent(fleet / "vehicle-0") > 0
 
 
 def test_a_vehicle_with_gps_trains_on_its_own_drives_alone(tmp_path, monkeypatch):
