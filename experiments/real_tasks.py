@@ -9,6 +9,7 @@ import argparse
 import json
 import math
 import re
+import shutil
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -53,6 +54,7 @@ def central_fde_m(workload) -> float:
 def measure(values: dict) -> dict[str, float]:
     if not (path := values["out"] / "figures.json").is_file():
         torch.set_num_threads(1)
+        shutil.rmtree(values["out"], ignore_errors=True)  # what an interruption left
         run = SimulatedRun(settings.load(values), resume=False)
         summary = execute(run)
         figures = summary.metrics | {"delivered": summary.delivered / summary.scheduled}

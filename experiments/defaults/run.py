@@ -17,7 +17,7 @@ from sojourn import simulate
 from sojourn.errors import RunFailedError
 
 HERE = Path(__file__).parent
-# The method was chosen on the first three.
+# The method was chosen on the first four.
 TASKS = {
     "tabular": {"task.name": f"{HERE}/tasks.py:tabular"},
     "lenet": {"task.model": "lenet"},

@@ -88,8 +88,8 @@ def _collected(run: RunRecords, axes: Axes) -> None:
     axes.scatter(x_m, y_m, areas, colours, linewidths=0, alpha=0.7)
     for centre_m in run.scene["units_m"] if run.scene["radius_m"] else ():
         axes.add_patch(Circle(centre_m, run.scene["radius_m"], fill=False, lw=0.6, ls="--"))
-    where = f" in {districts} districts" if districts > 1 else ""
-    axes.set_title(f"{total:,.0f} {run.collected['unit']}{where}; circles show coverage", size=9)
+    where = ", coloured by district" if districts > 1 else ""
+    axes.set_title(f"{total:,.0f} {run.collected['unit']}{where}; dashes show coverage", size=8)
     axes.set(xlabel="East, m", ylabel="North, m", position=(0.16, 0.15, 0.81, 0.76))
     axes.set_aspect("equal", "datalim")
 

@@ -18,6 +18,11 @@ def made(folder, *options):
     return trainer_of(folder / "vehicle-0", folder / "server/public")
 
 
+def update(fleet, trainer):
+    """Return the label of the trainer's answer, which is empty unless it has an error."""
+    return local_update(fleet, trainer, **trainer._vehicle._workload.frozen.fingerprint)[2][0]
+
+
 def north(second):
     return Fix(position=(11.3, 44.5 + second * 1e-4), velocity_mps=(0, 11.11), in_degrees=True)
 
@@ -26,7 +31,7 @@ def north(second):
 def test_a_parked_trial_trains_on_its_share_of_the_history(tmp_path, task):
     trainer = made(tmp_path, "--position=parked", f"--set={task}")
     assert trainer._vehicle.log_drives(tmp_path) is None and trainer._vehicle._workload.data[0]
-    assert local_update(tmp_path, trainer)[2][0] == {} and spent(tmp_path / "vehicle-0") > 0
+    assert update(tmp_path, trainer) == {} and spent(tmp_path / "vehicle-0") > 0
     (tmp_path / "vehicle-0/trainer" / HISTORY).unlink()
     with pytest.raises(InputError, match="Copy it from"):
         trainer_of(tmp_path / "vehicle-0", tmp_path / "server/public")
@@ -44,8 +49,7 @@ def test_a_vehicle_trains_on_the_signs_in_its_own_folder(tmp_path, pretrained):
     path = fleet / "vehicle-0/trainer/trainer.toml"
     path.write_text(path.read_text().replace('path = "/data/signs"', own))
     trainer = trainer_of(fleet / "vehicle-0", fleet / "server/public")
-    told = trainer._vehicle._workload.frozen.fingerprint
-    assert local_update(fleet, trainer, **told)[2][0] == {} and spent(fleet / "vehicle-0") > 0
+    assert update(fleet, trainer) == {} and spent(fleet / "vehicle-0") > 0
 
 
 def test_a_vehicle_with_gps_trains_on_its_own_drives_alone(tmp_path, monkeypatch):
@@ -59,7 +63,7 @@ def test_a_vehicle_with_gps_trains_on_its_own_drives_alone(tmp_path, monkeypatch
     assert vehicle.status(None).steps_left > 0
     train = "sojourn.client.training.Trainer.train_privately"
     monkeypatch.setattr(train, lambda trainer, *_: seen.append(trainer._data.tensors()) or 1)
-    local_update(tmp_path, trainer)
+    update(tmp_path, trainer)
     ((_, targets),) = seen
     assert len(targets) == 50 - 6 and targets.abs().max() < 0.2  # it keeps its velocity
 

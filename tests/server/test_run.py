@@ -85,7 +85,7 @@ def test_the_run_stops_when_the_traffic_ends(tmp_path):
 
 def test_a_run_that_delivers_nothing_fails_and_says_why(tmp_path):
     with pytest.raises(RunFailedError, match=r"round\.deadline"):
-        run(tmp_path / "a", round__deadline=0.1)
+        run(tmp_path / "a", round__deadline=0.44)
     with pytest.raises(RunFailedError, match="too few vehicles came into coverage"):
         run(
             tmp_path / "b",

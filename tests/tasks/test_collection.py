@@ -235,7 +235,11 @@ def test_under_dp_growing_data_changes_neither_the_steps_nor_the_budget(hook):
     ("line", "error", "cause"),
     [
         ("speed[0] = np.nan", InputError, "Check the data for NaN"),
-        ("assert drive.time_s[-1] < 0", RunFailedError, r"failed on the drive.*\(hook.py, line 8\)"),
+        (
+            "assert drive.time_s[-1] < 0",
+            RunFailedError,
+            r"failed on the drive.*\(hook.py, line 8\)",
+        ),
     ],
 )
 def test_a_hook_that_goes_wrong_is_named(hook, tmp_path, line, error, cause):
