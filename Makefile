@@ -14,16 +14,15 @@ demo: .venv/ready-to-run
 	test -d docker/demo || $(BIN)/sojourn deploy init docker/demo docker/demo.toml --vehicles 6
 	docker compose -f docker/compose.yaml up -d
 
-# These start real SuperLinks, SuperNodes and Ray, and spend minutes waiting for them.
+# These start real SuperLinks, SuperNodes and Ray. They have real deadlines, so they run one by one.
 FLEET_TESTS := tests/deploy/test_demo.py tests/test_flower.py tests/test_cluster.py \
 	tests/strategies/test_real_cut_link.py
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test: .venv/ready-to-test
-	$(PYTEST) $(addprefix --ignore=,$(FLEET_TESTS)) $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore=,$(FLEET_TESTS)) $(ARGS)
 
 test-fleet: .venv/ready-to-test
-	$(PYTEST) $(FLEET_TESTS) $(ARGS)
+	$(BIN)/pytest $(FLEET_TESTS) $(ARGS)
 
 test-oldest:
 	scripts/test-oldest $(ARGS)

@@ -3,13 +3,15 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from sojourn.config.keys import RadioSettings
 from sojourn.numerics import Floats
 from sojourn.radio.channel import NOISE_W_PER_HZ
+
+if TYPE_CHECKING:  # the strategies install without pydantic
+    from sojourn.config.keys import RadioSettings
 
 # An uplink that is short of power is narrowed until it has this SNR, which is 5 dB.
 TARGET_SNR = 10**0.5
@@ -113,7 +115,7 @@ class Wave(Modem):
 IDEAL = Shannon()
 
 
-def build_modem(radio: RadioSettings) -> Modem:
+def build_modem(radio: "RadioSettings") -> Modem:
     net_db = radio.noise_figure_db - radio.unit_dbi - radio.vehicle_dbi
     noise_w_per_hz = NOISE_W_PER_HZ * 10 ** (net_db / 10)
     if radio.rate == "802.11p":
