@@ -158,24 +158,35 @@ def test_the_servers_app_reaches_neither_data_nor_keys(fleet):
     assert "sends only masked updates" in answer.stdout
 
 
+def struck_round(fleet, victim, strike):
+    """Return the outcomes of a round in which `victim` is struck, and no other's trip has ended."""
+    for _ in range(3):
+        strike(number := wait_until_it_has_paid(fleet, victim))
+        wait_for_delivery(fleet, victim)
+        others = (r for r in attempts(fleet, number - 1) if int(r["vehicle"]) != victim)
+        if not any(int(r["round"]) == number and r["outcome"] == "left-coverage" for r in others):
+            break
+    return outcomes(fleet, number)
+
+
 def test_a_vehicle_that_is_cut_off_costs_only_its_update(faulty):
-    number = wait_until_it_has_paid(faulty, 2)
-    for name in ("supernode", "trainer"):
-        faulty.engine.set_link(f"vehicle-2-{name}", up=False)
-    faulty.wait_for(lambda: outcomes(faulty, number))
-    for name in ("supernode", "trainer"):
-        faulty.engine.set_link(f"vehicle-2-{name}", up=True)
-    assert outcomes(faulty, number) == {0: True, 1: True, 2: False, 3: True}
-    wait_for_delivery(faulty, 2)
+    def cut_off(number):
+        for name in ("supernode", "trainer"):
+            faulty.engine.set_link(f"vehicle-2-{name}", up=False)
+        faulty.wait_for(lambda: outcomes(faulty, number))
+        for name in ("supernode", "trainer"):
+            faulty.engine.set_link(f"vehicle-2-{name}", up=True)
+
+    assert struck_round(faulty, 2, cut_off) == {0: True, 1: True, 2: False, 3: True}
 
 
 def test_a_killed_vehicle_and_a_killed_helper_come_back_by_themselves(faulty):
-    number = wait_until_it_has_paid(faulty, 3)
-    for host in ("vehicle-3", "helper-0"):  # together, since the SuperLink makes each wait a minute
-        for name in ("supernode", "trainer"):
-            faulty.engine.kill(f"{host}-{name}")
-    wait_for_delivery(faulty, 3)
-    assert outcomes(faulty, number) == {0: True, 1: True, 2: True, 3: False}
+    def kill(number):
+        for host in ("vehicle-3", "helper-0"):  # together: the SuperLink makes each wait a minute
+            for name in ("supernode", "trainer"):
+                faulty.engine.kill(f"{host}-{name}")
+
+    assert struck_round(faulty, 3, kill) == {0: True, 1: True, 2: True, 3: False}
 
 
 def test_the_run_survives_a_restart_of_the_superlink_and_of_the_scheduler(faulty):
