@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
-from flwr.clientapp.typing import ClientAppCallable, Mod
+from flwr.clientapp.typing import ClientAppCallable
 
 from sojourn.client import relay
 from sojourn.client.mods.dhm import dhm_mod
@@ -18,7 +18,7 @@ from sojourn.client.mods.masking import SecureAggregationMod
 from sojourn.client.mods.privacy import UNMASKED_SETTING, is_real, is_simulated
 from sojourn.protocol import records
 from sojourn.protocol.fleet import config_of
-from sojourn.protocol.flower_internals import error_reply
+from sojourn.protocol.flower_internals import Mod, error_reply
 from sojourn.protocol.weighting import HeterogeneityMeasure
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from flwr.app import Context, Message
-from flwr.clientapp.typing import ClientAppCallable, Mod
+from flwr.clientapp.typing import ClientAppCallable
 
 from sojourn.client.mods.privacy import VAULT_RECORD
 from sojourn.client.training import UPDATE_COUNT, Trainer, is_repeated, update_number
@@ -27,6 +27,7 @@ from sojourn.errors import InputError
 from sojourn.numerics import stream
 from sojourn.protocol import records
 from sojourn.protocol.codec import Codec, CompressionMod, decode, to_record
+from sojourn.protocol.flower_internals import Mod
 from sojourn.protocol.weights import Layout
 from sojourn.tasks.prepared import to_arrays
 

@@ -5,13 +5,14 @@ A name is chosen by Flower's version and never by trial, so one that has moved i
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import flwr
 import numpy as np
-from flwr.app import Array, Error, Message, RecordDict
+from flwr.app import Array, Context, Error, Message, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 
@@ -30,6 +31,9 @@ FED_OPT = flower.FedAdam.__mro__[1]  # FedYogi's and FedAdagrad's parent too; it
 PRIVATE_AGGREGATION = ("_check_and_log_replies", "_compute_deltat_and_mt")
 _PRIVATE_METHODS = {*PRIVATE_AGGREGATION, "_construct_messages"}
 _RAY_GRID, _SUPERLINK_GRIDS = "InMemoryGrid", {"HttpGrid", "GrpcGrid"}
+
+# Flower 1.22 has no public name for this.
+Mod = Callable[[Message, Context, ClientAppCallable], Message]
 
 
 def dotted(release: tuple[int, ...]) -> str:
