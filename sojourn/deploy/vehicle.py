@@ -5,12 +5,11 @@ import math
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from flwr.app import Message, RecordDict
 
 from sojourn.client.app import keep_workload
@@ -25,7 +24,6 @@ from sojourn.deploy.drives import HISTORY, LOG, DriveLog, read_history
 from sojourn.deploy.positions import is_simulated_source
 from sojourn.deploy.terms import check_private
 from sojourn.errors import InputError, RefusedError
-from sojourn.numerics import Ints
 from sojourn.privacy import keys
 from sojourn.privacy.ledger import Account, Ledger, SecureNoise
 from sojourn.privacy.vault import MemoryVault, Vault
@@ -33,7 +31,6 @@ from sojourn.protocol.fleet import Assignment, amend
 from sojourn.protocol.masked_round import A_RUN_MAY_SET
 from sojourn.tasks.drives import Drive
 from sojourn.tasks.partition import evenness
-from sojourn.tasks.task import CPU, Examples
 
 TRIAL_STEPS = 10
 FIXED_COST_S = 0.25  # a local update's time beside its steps: model, ledger and masks
@@ -44,20 +41,6 @@ log = logging.getLogger("flwr.sojourn")
 def padded_s(took_s: float, planned_s: float) -> float:
     """Return how long an update is made to last: its plan, doubled until that is long enough."""
     return planned_s * 2.0 ** math.ceil(math.log2(max(1.0, took_s / planned_s)))
-
-
-@dataclass(frozen=True)
-class _StandIn(Examples):
-    """Public data, repeated to the declared size. It is read on each draw, as a vehicle's is."""
-
-    public: Examples
-    size: int
-
-    def __len__(self) -> int:
-        return self.size
-
-    def batch(self, rows: Ints, device: torch.device = CPU) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.public.batch(rows % len(self.public), device)
 
 
 class Vehicle:
@@ -184,7 +167,8 @@ class Vehicle:
         account = self._ledger.account()
         ledger.enrol(replace(account.budget, steps=1 + TRIAL_STEPS), account.examples)
         prepare_process(workload.device, 0)
-        data = _StandIn(workload.task.test, account.examples)
+        test = workload.task.test  # repeated to the declared size
+        data = test.subset(np.arange(account.examples) % len(test))
         random = np.random.default_rng()
         first, timed = (Trainer(workload, data, steps, random) for steps in (1, TRIAL_STEPS))
         first.train_privately(ledger, 1, None, math.inf)  # the first step is slow
